@@ -1,0 +1,69 @@
+//! Why packets are dropped, and how many.
+
+use core::fmt;
+
+macro_rules! drop_reasons {
+    ($($variant:ident $name:literal $meaning:literal,)*) => {
+        /// Why a packet was not passed on. Each has a counter.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum DropReason {
+            $(#[doc = $meaning] $variant,)*
+        }
+
+        impl DropReason {
+            /// Every reason.
+            pub const ALL: &'static [Self] = &[$(Self::$variant,)*];
+
+            /// The counter's name, which is stable.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            /// One sentence for a person.
+            pub const fn meaning(self) -> &'static str {
+                match self { $(Self::$variant => $meaning,)* }
+            }
+        }
+    };
+}
+
+drop_reasons! {
+    Truncated "truncated" "The packet is shorter than its headers say.",
+    NotIp "not_ip" "IPoIB carries only ARP, IPv4 and IPv6.",
+    MalformedIp "malformed_ip" "The IP header is not valid.",
+    MalformedArp "malformed_arp" "The ARP packet is not for IPv4 on this kind of link.",
+    MalformedNd "malformed_nd" "A neighbour discovery message has a bad option or checksum.",
+    MalformedDhcp "malformed_dhcp" "A DHCP message has a bad length, option or checksum.",
+    MalformedOffload "malformed_offload" "The offload header does not fit its frame.",
+    BadSource "bad_source" "The sender's link address cannot belong to an interface.",
+    TooBig "too_big" "The packet exceeds the MTU and may not be fragmented.",
+    UnmappedVlan "unmapped_vlan" "No partition is mapped to the frame's VLAN tag.",
+    LinkDown "link_down" "The link or partition was down.",
+    StationLimit "station_limit" "The station table is full, so a new source MAC was refused.",
+    NoQueue "no_queue" "The adapter gave the station no working queue pair.",
+    UnknownDestination "unknown_destination" "No peer has the destination MAC; discovery was restarted.",
+    LocalDestination "local_destination" "The destination MAC is on the Ethernet side.",
+    NoPath "no_path" "The subnet administrator has no path to the peer.",
+    NoListener "no_listener" "Nobody has joined the multicast group.",
+    JoinFailed "join_failed" "The subnet administrator refused to add this port to the group.",
+    GroupLimit "group_limit" "The group table is full.",
+    NoAddressHandle "no_address_handle" "The adapter has no address handle left.",
+    ParkingFull "parking_full" "Too many packets were already waiting for the subnet administrator.",
+    SaTimeout "sa_timeout" "The subnet administrator did not answer in time.",
+    NoBuffer "no_buffer" "The send pool had no slot for the packet.",
+    SendError "send_error" "The adapter failed the send.",
+    ReceiveError "receive_error" "The adapter failed the receive.",
+    Flushed "flushed" "The send was flushed from a queue that had stopped.",
+    OwnEcho "own_echo" "Our own multicast came back, as it does on InfiniBand.",
+    NoStation "no_station" "The packet arrived on a queue pair that had just been closed.",
+    HostRefused "host_refused" "The Ethernet side did not take the frame.",
+}
+
+impl fmt::Display for DropReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl core::error::Error for DropReason {}

@@ -1,0 +1,123 @@
+//! The two traits that a link needs from its hardware.
+
+use super::port::{Event, Path, PortInfo, QueueConfig};
+use super::region::Regions;
+use super::work::{AddressHandle, Completion, ReceiveRequest, SendRequest};
+use crate::{Error, Gid, Lid, PKey, Qpn};
+
+/// The length of a management datagram.
+pub const MAD_LEN: usize = 256;
+
+/// One InfiniBand port that sends and receives unreliable datagrams. No method blocks for long.
+///
+/// All queue pairs take their buffers from one shared receive queue, and report to one completion
+/// queue. An adapter that opens only one queue pair at a time can use that pair's own receive queue:
+/// a link posts receives only while a queue is open, and posts again what closing one flushes.
+///
+/// Each accepted request completes exactly once, unless the adapter is gone. Sends of one queue
+/// complete in order. A failed send stops its queue's sending, and a failed receive stops the
+/// whole queue pair; later sends are flushed until [`Adapter::restart_queue`].
+///
+/// # Safety
+///
+/// The implementer guarantees:
+///
+/// - The two regions from [`Adapter::register`] are initialised, do not overlap, and stay valid for
+///   reads and writes at the same CPU address until the adapter is dropped, even if it is moved,
+///   and from any thread that it is moved to. Nothing else uses them.
+/// - The device touches only the buffers of requests that are posted and not yet completed. It
+///   writes only those of receives.
+/// - CPU writes made before a post are visible to the device, and the device's writes are visible
+///   to the CPU once [`Adapter::poll`] has returned the completion. Barriers and cache maintenance
+///   are the adapter's work.
+/// - A post returns no fewer requests than it accepted.
+/// - On drop, the device stops before the memory is released. If it cannot be stopped, the memory leaks.
+pub unsafe trait Adapter {
+    /// Supplies and registers the memory of both pools, each aligned to 64 bytes or more, with
+    /// local access only. `receives` is the most receives that will be outstanding, and `sends` the
+    /// most sends over all queues. It is called once, before any queue is opened.
+    fn register(
+        &mut self,
+        send_bytes: usize,
+        receive_bytes: usize,
+        sends: u32,
+        receives: u32,
+    ) -> Result<Regions, Error>;
+
+    /// Reads the port's attributes afresh.
+    fn port(&mut self) -> Result<PortInfo, Error>;
+
+    /// Reads one entry of the port's P_Key table.
+    fn pkey(&mut self, index: u16) -> Result<PKey, Error>;
+
+    /// Creates a queue pair that is ready to send and receive.
+    fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error>;
+
+    /// Makes a stopped queue pair ready again, with its number and groups. The caller first waits
+    /// for all of its sends to complete. It is harmless on a healthy queue.
+    fn restart_queue(&mut self, queue: Qpn) -> Result<(), Error>;
+
+    /// Destroys a queue pair. The caller first detaches it and waits for all of its sends to complete.
+    fn close_queue(&mut self, queue: Qpn);
+
+    /// Creates a handle for sending along `path`.
+    fn create_address(&mut self, path: &Path) -> Result<AddressHandle, Error>;
+
+    /// Destroys a handle. The caller first waits for all sends that name it to complete.
+    fn destroy_address(&mut self, address: AddressHandle);
+
+    /// Lets a queue pair receive a group that the port has joined.
+    fn attach(&mut self, queue: Qpn, group: Gid, lid: Lid) -> Result<(), Error>;
+
+    /// Undoes [`Adapter::attach`].
+    fn detach(&mut self, queue: Qpn, group: Gid, lid: Lid);
+
+    /// Posts sends in order, and returns how many it took. It stops at a full queue, which a later
+    /// completion relieves. A request that can never succeed is taken, and completes with an error.
+    ///
+    /// # Safety
+    ///
+    /// Each buffer lies in the send region, and is not written until its completion has been polled.
+    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> usize;
+
+    /// Posts a send whose payload the CPU copies into the work queue, and returns whether it was
+    /// taken. Only a DMA probe that has already failed calls this, to tell which direction is broken.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Adapter::post_send`].
+    unsafe fn post_send_inline(&mut self, request: &SendRequest) -> bool {
+        let _ = request;
+        false
+    }
+
+    /// Posts receives, and returns how many it took. They may be used in any order.
+    ///
+    /// # Safety
+    ///
+    /// Each buffer lies in the receive region, and is neither read nor written until its completion
+    /// has been polled.
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize;
+
+    /// Fills the start of `completions`, and returns how many there were. An error stands for a
+    /// negative result from the completion queue.
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error>;
+
+    /// Takes the next event. A link calls this in every poll, so finding none should be cheap.
+    fn poll_event(&mut self) -> Option<Event>;
+
+    /// Asks for a wake-up, such as an interrupt or a readable descriptor, at the next completion,
+    /// event or management datagram. The caller polls for all three once more before it sleeps.
+    fn arm(&mut self) {}
+}
+
+/// The way to the subnet administrator: queue pair 1 of the same port.
+pub trait Management {
+    /// Sends a request to the subnet administrator at `to`. It may be lost; the link retries.
+    /// The upper half of the transaction id may be overwritten.
+    fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]);
+
+    /// Takes the next answer, and returns whether there was one. A link calls this in every poll
+    /// while it awaits an answer, and before it sleeps.
+    fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool;
+}

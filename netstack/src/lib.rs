@@ -1,0 +1,27 @@
+//! IP over InfiniBand (RFC 4391) with no operating system, I/O or clock.
+#![cfg_attr(not(test), no_std)]
+
+extern crate alloc;
+
+mod address;
+mod counters;
+mod dma;
+mod error;
+
+#[doc(hidden)]
+pub mod wire;
+
+pub use address::{Gid, Guid, Lid, LinkAddress, MacAddress, Mtu, PKey, QKey, Qpn, Rate};
+pub use counters::DropReason;
+pub use error::{Error, ErrorKind};
+pub use smoltcp;
+
+/// What a port to a new adapter implements.
+pub mod adapter {
+    pub use crate::dma::contract::{Adapter, MAD_LEN, Management};
+    pub use crate::dma::port::{Event, GlobalRoute, Path, PortInfo, PortState, QueueConfig};
+    pub use crate::dma::region::{DeviceAddress, LKey, Region, Regions};
+    pub use crate::dma::work::{
+        AddressHandle, Buffer, Completion, ReceiveRequest, Received, SendRequest, WorkError, WorkId,
+    };
+}

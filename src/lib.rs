@@ -1,0 +1,3 @@
+//! IP over InfiniBand in userspace.
+
+pub use ipoib_netstack::{Error, ErrorKind};

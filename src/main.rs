@@ -1,0 +1,3 @@
+//! The `ipoib` command.
+
+fn main() {}
