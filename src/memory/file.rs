@@ -1,0 +1,219 @@
+//! Decides whether a file may back the pools, locks it and gives it its size.
+
+use std::{
+    fs::{self, File, Metadata, OpenOptions, TryLockError},
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{FallocateFlags, SeekFrom, fallocate, fstatfs, makedev, seek};
+use rustix::io::Errno;
+
+use super::whole_pages;
+use crate::{Error, ErrorKind};
+
+/// Opens every regular file that has been a pool, so that old packets are not taken for data.
+const MARK: &[u8] = b"ipoib buffer pool: scratch memory, safe to delete when no driver runs\n";
+
+const SUITABLE: &str = "name a file on hugetlbfs or in /dev/shm, or a device that can be mapped";
+
+/// A locked file that is long enough, and that holds nothing of value.
+#[derive(Debug)]
+pub(super) struct PoolFile {
+    file: File,
+    path: PathBuf,
+    len: usize,
+    is_device: bool,
+    is_temporary: bool,
+}
+
+impl PoolFile {
+    pub(super) fn open(path: &Path, pool_bytes: usize) -> Result<Self, Error> {
+        if let Some(kind) = fs::metadata(path).ok().as_ref().and_then(unsuitable_kind) {
+            let cause = format!("pool file {} is {kind}", path.display());
+            return Err(Error::new(ErrorKind::InvalidInput, cause, SUITABLE));
+        }
+        let (file, created) =
+            open_or_create(path).map_err(|error| failure("open", path, &error))?;
+        file.try_lock().map_err(|error| match error {
+            TryLockError::Error(error) => failure("lock", path, &error),
+            TryLockError::WouldBlock => Error::new(
+                ErrorKind::Memory,
+                format!("pool file {} is in use by another driver", path.display()),
+                "give each driver a file of its own",
+            ),
+        })?;
+        let mut pool =
+            Self { file, path: path.into(), len: 0, is_device: false, is_temporary: created };
+        pool.prepare(pool_bytes)?;
+        Ok(pool)
+    }
+
+    /// How much to map.
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// What to write on a page of its own before the pools. Device memory gets nothing.
+    pub(super) fn mark(&self) -> &'static [u8] {
+        if self.is_device { &[] } else { MARK }
+    }
+
+    pub(super) fn cannot_map(&self, error: &io::Error) -> Error {
+        let remedy = match Errno::from_io_error(error) {
+            Some(Errno::INVAL | Errno::NXIO) => {
+                "check that the device is that large, and that its alignment allows that size"
+            }
+            Some(Errno::NOMEM) => "free some memory; on hugetlbfs, raise vm.nr_hugepages",
+            _ => SUITABLE,
+        };
+        let path = self.path.display();
+        let cause = format!("cannot map {} bytes of pool file {path}: {error}", self.len);
+        Error::new(ErrorKind::Memory, cause, remedy)
+    }
+
+    fn prepare(&mut self, pool_bytes: usize) -> Result<(), Error> {
+        let unreadable = |error: io::Error| failure("read", &self.path, &error);
+        let metadata = self.file.metadata().map_err(unreadable)?;
+        let filesystem = fstatfs(&self.file).map_err(|error| unreadable(error.into()))?;
+        let is_on = |magic| i128::from(filesystem.f_type) == i128::from(magic);
+        let size = metadata.len();
+
+        // A PCI BAR is a regular file in sysfs.
+        self.is_device = !metadata.is_file() || is_on(libc::SYSFS_MAGIC);
+        self.len = whole_pages(self.mark().len()) + whole_pages(pool_bytes);
+        if self.is_device {
+            return if metadata.is_file() { self.require_size(size) } else { Ok(()) };
+        }
+        if is_on(libc::HUGETLBFS_MAGIC) {
+            self.len = self.len.next_multiple_of(filesystem.f_bsize as usize);
+        }
+        if size > 0 && !has_mark(&self.file) {
+            if !is_all_zeros(&self.file).map_err(unreadable)? {
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    format!(
+                        "pool file {} holds data, which packets would overwrite",
+                        self.path.display()
+                    ),
+                    "name a new or empty file",
+                ));
+            }
+            self.require_size(size)?;
+        }
+        self.allocate(size)
+    }
+
+    fn require_size(&self, size: u64) -> Result<(), Error> {
+        if size >= self.len as u64 {
+            return Ok(());
+        }
+        Err(Error::new(
+            ErrorKind::Memory,
+            format!(
+                "pool file {} has a size of {size} bytes, and the pools need {}",
+                self.path.display(),
+                self.len
+            ),
+            "name a larger file, or a new or empty one",
+        ))
+    }
+
+    /// A sparse file on a full file system would raise SIGBUS at some later packet.
+    fn allocate(&self, size: u64) -> Result<(), Error> {
+        let len = self.len as u64;
+        match fallocate(&self.file, FallocateFlags::empty(), 0, len) {
+            Err(Errno::OPNOTSUPP) => self.file.set_len(len.max(size)),
+            result => result.map_err(io::Error::from),
+        }
+        .map_err(|error| {
+            Error::new(
+                ErrorKind::Memory,
+                format!(
+                    "cannot allocate {len} bytes in pool file {}: {error}",
+                    self.path.display()
+                ),
+                "make room on its file system; on hugetlbfs, raise vm.nr_hugepages",
+            )
+        })
+    }
+}
+
+impl AsFd for PoolFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Drop for PoolFile {
+    fn drop(&mut self) {
+        let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
+        if self.is_temporary
+            && let (Ok(ours), Ok(named)) = (self.file.metadata(), fs::symlink_metadata(&self.path))
+            && identity(ours) == identity(named)
+        {
+            // If it stays, its mark lets the next driver use it.
+            let _ = fs::remove_file(&self.path);
+        }
+        // A child between fork and exec would otherwise keep the lock.
+        let _ = self.file.unlock();
+    }
+}
+
+fn unsuitable_kind(metadata: &Metadata) -> Option<&'static str> {
+    let kind = metadata.file_type();
+    if kind.is_block_device() {
+        Some("a block device, whose data packets would overwrite")
+    } else if kind.is_char_device() {
+        (metadata.rdev() == makedev(1, 1)).then_some("the whole of physical memory")
+    } else {
+        (!kind.is_file()).then_some("neither a file nor a device")
+    }
+}
+
+/// Also tells whether it created the file.
+fn open_or_create(path: &Path) -> io::Result<(File, bool)> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
+    match options.open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Ok((options.create_new(true).open(path)?, true))
+        }
+        existing => Ok((existing?, false)),
+    }
+}
+
+fn has_mark(file: &File) -> bool {
+    let mut start = [0; MARK.len()];
+    file.read_exact_at(&mut start, 0).is_ok() && start == MARK
+}
+
+fn is_all_zeros(file: &File) -> io::Result<bool> {
+    let mut chunk = vec![0; 1 << 16];
+    let mut offset = 0;
+    loop {
+        offset = match seek(file, SeekFrom::Data(offset)) {
+            Ok(next_data) => next_data,
+            Err(Errno::NXIO) => return Ok(true),
+            Err(_) => offset,
+        };
+        let len = file.read_at(&mut chunk, offset)?;
+        if len == 0 || chunk[..len].iter().any(|&byte| byte != 0) {
+            return Ok(len == 0);
+        }
+        offset += len as u64;
+    }
+}
+
+fn failure(action: &str, path: &Path, error: &io::Error) -> Error {
+    let (kind, remedy) = match error.kind() {
+        io::ErrorKind::PermissionDenied => {
+            (ErrorKind::PermissionDenied, "name a file that this user may read and write")
+        }
+        io::ErrorKind::NotFound => (ErrorKind::NotFound, "create its directory first"),
+        _ => (ErrorKind::Memory, SUITABLE),
+    };
+    Error::new(kind, format!("cannot {action} pool file {}: {error}", path.display()), remedy)
+}
