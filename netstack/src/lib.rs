@@ -9,12 +9,15 @@ mod dma;
 mod error;
 
 #[doc(hidden)]
+pub mod translate;
+#[doc(hidden)]
 pub mod wire;
 
 pub use address::{Gid, Guid, Lid, LinkAddress, MacAddress, Mtu, PKey, QKey, Qpn, Rate};
 pub use counters::DropReason;
 pub use error::{Error, ErrorKind};
 pub use smoltcp;
+pub use translate::dhcp::ClientId;
 
 /// What a port to a new adapter implements.
 pub mod adapter {

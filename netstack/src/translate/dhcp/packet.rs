@@ -1,0 +1,107 @@
+//! A DHCP message inside its UDP and IPv4 headers, and the one place where it is changed.
+
+use core::net::{IpAddr, Ipv4Addr};
+
+use super::client_id::ShortId;
+use crate::DropReason;
+use crate::translate::checksum;
+use crate::wire::dhcp::{Fields, Header, Options, SERVER_PORT};
+use crate::wire::ip::{Layout, MAX_LEN, UDP_CHECKSUM, UDP_HEADER_LEN, UDP_LEN, protocol, v4};
+use crate::wire::{put, put_u16, u16_at};
+
+/// What is to be written into a message.
+pub(super) struct Edit {
+    pub fields: Fields,
+    /// None leaves option 61 alone, and an empty one removes it.
+    pub client_id: Option<ShortId>,
+    /// Readdresses the packet to 255.255.255.255.
+    pub broadcast: bool,
+}
+
+impl From<Fields> for Edit {
+    fn from(fields: Fields) -> Self {
+        Self { fields, client_id: None, broadcast: false }
+    }
+}
+
+pub(super) struct Packet<'a> {
+    buf: &'a mut [u8],
+    layout: Layout,
+    udp_len: usize,
+    pub header: Header,
+}
+
+impl<'a> Packet<'a> {
+    pub fn parse(buf: &'a mut [u8], len: usize) -> Result<Self, DropReason> {
+        let layout = Layout::parse_v4(buf.get(..len).ok_or(DropReason::Truncated)?)?;
+        let datagram = layout.payload(buf);
+        if layout.protocol != protocol::UDP || datagram.len() < UDP_HEADER_LEN {
+            return Err(DropReason::MalformedDhcp);
+        }
+        let udp_len = usize::from(u16_at(datagram, UDP_LEN));
+        let message = datagram.get(UDP_HEADER_LEN..udp_len).ok_or(DropReason::MalformedDhcp)?;
+        let header = Header::parse(message)?;
+        Ok(Self { buf, layout, udp_len, header })
+    }
+
+    pub fn len(&self) -> usize {
+        self.layout.len
+    }
+
+    pub fn is_broadcast(&self) -> bool {
+        self.layout.destination == Ipv4Addr::BROADCAST
+    }
+
+    /// Whether this passes between a relay agent and a server, and so describes a client on another
+    /// link. An agent's reply to its client has `giaddr` too, but goes to the client's port.
+    pub fn is_relayed(&self) -> bool {
+        if self.header.is_request {
+            self.header.has_relay
+        } else {
+            u16_at(self.datagram(), 2) == SERVER_PORT
+        }
+    }
+
+    pub fn options(&self) -> Result<Options, DropReason> {
+        Options::parse(&self.datagram()[UDP_HEADER_LEN..])
+    }
+
+    fn datagram(&self) -> &[u8] {
+        &self.buf[self.layout.transport..][..self.udp_len]
+    }
+
+    /// Returns the packet's new length.
+    pub fn apply(self, options: &Options, edit: &Edit) -> Result<usize, DropReason> {
+        let Layout { source, mut destination, transport, .. } = self.layout;
+        let pseudo_header =
+            |destination, len| checksum::pseudo_header(source, destination, protocol::UDP, len);
+        let udp_total =
+            checksum::add(pseudo_header(destination, self.udp_len), checksum::sum(self.datagram()));
+        let room = self.buf.len().min(MAX_LEN);
+        let (ip_header, datagram) = self.buf[..room].split_at_mut(transport);
+        let ip_total = checksum::sum(ip_header);
+
+        let message = &mut datagram[UDP_HEADER_LEN..];
+        let mut message_len = self.udp_len - UDP_HEADER_LEN;
+        if let Some(id) = &edit.client_id {
+            message_len = options.replace_client_id(message, message_len, id.bytes())?;
+        }
+        edit.fields.emit(message);
+        if edit.broadcast {
+            destination = IpAddr::V4(Ipv4Addr::BROADCAST);
+            put(ip_header, v4::DESTINATION, &Ipv4Addr::BROADCAST.octets());
+        }
+
+        let udp_len = UDP_HEADER_LEN + message_len;
+        let datagram = &mut datagram[..udp_len];
+        put_u16(datagram, UDP_LEN, udp_len as u16);
+        if u16_at(datagram, UDP_CHECKSUM) != 0 {
+            let pseudo_header = pseudo_header(destination, udp_len);
+            let value = checksum::set(datagram, UDP_CHECKSUM, pseudo_header, udp_total);
+            put_u16(datagram, UDP_CHECKSUM, checksum::for_udp(value));
+        }
+        put_u16(ip_header, v4::TOTAL_LEN, (transport + udp_len) as u16);
+        checksum::set(ip_header, v4::CHECKSUM, 0, ip_total);
+        Ok(transport + udp_len)
+    }
+}

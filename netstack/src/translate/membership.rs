@@ -1,0 +1,193 @@
+//! IGMP (RFC 2236, RFC 3376) and MLD (RFC 2710, RFC 3810), which tell us what groups to join.
+
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use smoltcp::wire::{Icmpv6Message, Icmpv6Packet};
+
+use super::checksum::{self, VALID};
+use super::notices::{ALL_NODES, finish_icmpv6};
+use crate::wire::ip::{self, Layout, protocol, v4, v6};
+use crate::wire::{array_at, emit_into, put, u16_at};
+
+const IGMP_QUERY: u8 = 0x11;
+const ALL_SYSTEMS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
+const ROBUSTNESS: u8 = 2;
+const QUERY_INTERVAL_SECONDS: u8 = 125;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Listen,
+    /// The sender may have stopped listening; a query will tell.
+    Leave,
+}
+
+enum Report<'a> {
+    /// The older versions name one group.
+    Single(IpAddr, Change),
+    Records {
+        count: u16,
+        bytes: &'a [u8],
+        address_len: usize,
+    },
+}
+
+/// Calls `each` for every group that a report or leave names. Anything else yields nothing, and so
+/// does a message with a bad checksum or a record cut short.
+pub fn reports(packet: &[u8], mut each: impl FnMut(IpAddr, Change)) {
+    let mut each_group = |group: IpAddr, change| {
+        if group.is_multicast() {
+            each(group, change);
+        }
+    };
+    match parse(packet) {
+        Some(Report::Single(group, change)) => each_group(group, change),
+        Some(Report::Records { count, bytes, address_len })
+            if records(count, bytes, address_len, |_, _| {}).is_some() =>
+        {
+            records(count, bytes, address_len, each_group);
+        }
+        _ => {}
+    }
+}
+
+/// Whether other members that hear this report will keep their own to themselves.
+pub fn is_suppressing_report(packet: &[u8]) -> bool {
+    matches!(parse(packet), Some(Report::Single(_, Change::Listen)))
+}
+
+fn address(bytes: &[u8], offset: usize, len: usize) -> IpAddr {
+    if len == 4 {
+        array_at::<4>(bytes, offset).into()
+    } else {
+        array_at::<16>(bytes, offset).into()
+    }
+}
+
+fn parse(packet: &[u8]) -> Option<Report<'_>> {
+    let layout @ Layout { source, destination, protocol, .. } = Layout::parse(packet).ok()?;
+    let body = layout.payload(packet);
+    let (address_len, group_at, pseudo_header) = match (source, protocol) {
+        (IpAddr::V4(_), protocol::IGMP) => (4, 4, 0),
+        (IpAddr::V6(_), protocol::ICMPV6) => {
+            (16, 8, checksum::pseudo_header(source, destination, protocol, body.len()))
+        }
+        _ => return None,
+    };
+    if body.len() < 8 || checksum::add(pseudo_header, checksum::sum(body)) != VALID {
+        return None;
+    }
+    let change = match (protocol, body[0]) {
+        (protocol::IGMP, 0x12 | 0x16) | (protocol::ICMPV6, 131) => Change::Listen,
+        (protocol::IGMP, 0x17) | (protocol::ICMPV6, 132) => Change::Leave,
+        (protocol::IGMP, 0x22) | (protocol::ICMPV6, 143) => {
+            return Some(Report::Records {
+                count: u16_at(body, 6),
+                bytes: &body[8..],
+                address_len,
+            });
+        }
+        _ => return None,
+    };
+    (body.len() >= group_at + address_len)
+        .then(|| Report::Single(address(body, group_at, address_len), change))
+}
+
+/// IGMPv3 and MLDv2 records differ only in the length of an address.
+fn records(
+    count: u16,
+    mut bytes: &[u8],
+    address_len: usize,
+    mut each: impl FnMut(IpAddr, Change),
+) -> Option<()> {
+    const IS_INCLUDE: u8 = 1;
+    const IS_EXCLUDE: u8 = 2;
+    const TO_INCLUDE: u8 = 3;
+    const TO_EXCLUDE: u8 = 4;
+    const ALLOW: u8 = 5;
+    const BLOCK: u8 = 6;
+
+    for _ in 0..count {
+        let &[kind, auxiliary_words, high, low] = bytes.first_chunk()?;
+        let sources = usize::from(u16::from_be_bytes([high, low]));
+        let len = 4 + (1 + sources) * address_len + 4 * usize::from(auxiliary_words);
+        let (record, rest) = bytes.split_at_checked(len)?;
+        let group = address(record, 4, address_len);
+        match (kind, sources) {
+            (IS_INCLUDE | TO_INCLUDE, 0) | (BLOCK, _) => each(group, Change::Leave),
+            (IS_EXCLUDE | TO_EXCLUDE, _) | (IS_INCLUDE | TO_INCLUDE | ALLOW, 1..) => {
+                each(group, Change::Listen);
+            }
+            _ => {}
+        }
+        bytes = rest;
+    }
+    Some(())
+}
+
+/// Writes an IGMPv3 or MLDv2 query for `group`, or for all groups. Writes nothing if `group` is not
+/// of `source`'s family.
+pub fn emit_query(
+    buf: &mut [u8],
+    source: IpAddr,
+    group: Option<IpAddr>,
+    max_response_ms: u32,
+) -> usize {
+    match (source, group) {
+        (IpAddr::V4(source), None) => igmp_query(buf, source, None, max_response_ms),
+        (IpAddr::V4(source), Some(IpAddr::V4(group))) => {
+            igmp_query(buf, source, Some(group), max_response_ms)
+        }
+        (IpAddr::V6(source), None) => mld_query(buf, source, None, max_response_ms),
+        (IpAddr::V6(source), Some(IpAddr::V6(group))) => {
+            mld_query(buf, source, Some(group), max_response_ms)
+        }
+        _ => 0,
+    }
+}
+
+/// Small values stand as they are, and the rest in floating point, rounded down (RFC 3376 §4.1.1).
+fn response_code(value: u32, mantissa_bits: u32) -> u16 {
+    let flag = 1 << (mantissa_bits + 3);
+    if value < flag {
+        return value as u16;
+    }
+    let value = value.min((flag << 8) - 1);
+    let exponent = value.ilog2() - mantissa_bits - 3;
+    let mantissa = (value >> (exponent + 3)) & ((1 << mantissa_bits) - 1);
+    (flag | exponent << mantissa_bits | mantissa) as u16
+}
+
+fn igmp_query(buf: &mut [u8], source: Ipv4Addr, group: Option<Ipv4Addr>, ms: u32) -> usize {
+    const ROUTER_ALERT: [u8; 4] = [0x94, 4, 0, 0];
+    const BODY: usize = v4::HEADER_LEN + ROUTER_ALERT.len();
+
+    let mut packet = [0; BODY + 12];
+    let ends = (source, group.unwrap_or(ALL_SYSTEMS));
+    ip::emit_v4(&mut packet, ends, protocol::IGMP, 1, ROUTER_ALERT.len());
+    put(&mut packet, v4::HEADER_LEN, &ROUTER_ALERT);
+    let (header, body) = packet.split_at_mut(BODY);
+    checksum::set_ipv4(header);
+    put(body, 0, &[IGMP_QUERY, response_code((ms / 100).max(1), 4) as u8]);
+    put(body, 4, &group.unwrap_or(Ipv4Addr::UNSPECIFIED).octets());
+    put(body, 8, &[ROBUSTNESS, QUERY_INTERVAL_SECONDS]);
+    checksum::set(body, 2, 0, VALID);
+    emit_into(buf, &packet)
+}
+
+fn mld_query(buf: &mut [u8], source: Ipv6Addr, group: Option<Ipv6Addr>, ms: u32) -> usize {
+    const ROUTER_ALERT: [u8; 8] = [protocol::ICMPV6, 0, 5, 2, 0, 0, 1, 0];
+    const BODY: usize = v6::HEADER_LEN + ROUTER_ALERT.len();
+
+    let mut packet = [0; BODY + 28];
+    let ends = (source, group.unwrap_or(ALL_NODES));
+    ip::emit_v6(&mut packet, ends, protocol::HOP_BY_HOP, 1);
+    put(&mut packet, v6::HEADER_LEN, &ROUTER_ALERT);
+    let mut query = Icmpv6Packet::new_unchecked(&mut packet[BODY..]);
+    query.set_msg_type(Icmpv6Message::MldQuery);
+    query.set_max_resp_code(response_code(ms, 12));
+    query.set_mcast_addr(group.unwrap_or(Ipv6Addr::UNSPECIFIED));
+    query.set_qrv(ROBUSTNESS);
+    query.set_qqic(QUERY_INTERVAL_SECONDS);
+    finish_icmpv6(&mut packet[BODY..], ends);
+    emit_into(buf, &packet)
+}
