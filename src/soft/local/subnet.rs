@@ -1,0 +1,332 @@
+//! The state behind a [`Fabric`](super::Fabric): ports, adapters and what travels between them.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use ipoib_netstack::adapter::{Event, MAD_LEN, PortState};
+use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::wire::mad::{Mad, Method, PathRecord, Record, Status};
+use ipoib_netstack::{Gid, Lid, Qpn};
+use smoltcp::time::{Duration, Instant};
+
+use super::administrator::Administrator;
+use super::{Impairments, PortConfig, PortId, SaRequest, SaState};
+use crate::soft::hca::{Attributes, Hca, Wire, pkeys_match};
+use crate::soft::{Counters, HashMap, Random, sa};
+
+/// The most packets or answers that wait for one adapter, or are held back in all.
+const BACKLOG: usize = 1 << 16;
+/// The most requests that the log keeps.
+const LOG_LEN: usize = 1 << 16;
+
+pub(super) type Tap = Box<dyn FnMut(&Envelope, &[u8]) + Send>;
+
+pub(super) struct Port {
+    pub(super) attributes: Attributes,
+    pub(super) config: PortConfig,
+    pub(super) adapters: Vec<PortId>,
+    pub(super) last_qpn: Qpn,
+}
+
+/// One user of a port.
+pub(super) struct Client {
+    pub(super) port: usize,
+    pub(super) hca: Hca,
+    pub(super) send_delay: Duration,
+    /// When each posted send may be read.
+    pub(super) sends_due: VecDeque<Instant>,
+    pub(super) inbox: VecDeque<Packet>,
+    pub(super) answers: VecDeque<[u8; MAD_LEN]>,
+}
+
+pub(super) struct Packet {
+    envelope: Envelope,
+    payload: Vec<u8>,
+}
+
+pub(super) enum Cargo {
+    Packet(Packet),
+    Answer(Box<[u8; MAD_LEN]>),
+}
+
+/// Takes copies of what one adapter sends.
+#[derive(Default)]
+pub(super) struct Outbox {
+    packets: VecDeque<Packet>,
+    spare: Vec<Vec<u8>>,
+}
+
+impl Outbox {
+    fn copy(&mut self, envelope: &Envelope, bytes: &[u8]) -> Packet {
+        let mut payload = self.spare.pop().unwrap_or_default();
+        payload.clear();
+        payload.extend_from_slice(bytes);
+        Packet { envelope: *envelope, payload }
+    }
+}
+
+impl Wire for Outbox {
+    fn must_wait(&mut self, _: Lid) -> bool {
+        false
+    }
+
+    fn carry(&mut self, envelope: &Envelope, payload: &[u8], _: &mut Counters) {
+        let packet = self.copy(envelope, payload);
+        self.packets.push_back(packet);
+    }
+}
+
+pub(super) struct Subnet {
+    pub(super) now: Instant,
+    pub(super) random: Random,
+    pub(super) ports: Vec<Port>,
+    pub(super) clients: Vec<Client>,
+    pub(super) by_lid: HashMap<Lid, usize>,
+    pub(super) by_gid: HashMap<Gid, usize>,
+    pub(super) last_lid: Lid,
+    pub(super) sm_lid: Lid,
+    pub(super) sa: Administrator,
+    pub(super) sa_state: SaState,
+    pub(super) sa_log: VecDeque<SaRequest>,
+    pub(super) impairments: Impairments,
+    pub(super) tap: Option<Tap>,
+    /// What is held back, by when it arrives and a number that keeps the keys apart.
+    delayed: BTreeMap<(Instant, u64), (PortId, Cargo)>,
+    outbox: Outbox,
+    targets: Vec<usize>,
+}
+
+impl Subnet {
+    pub(super) fn new(seed: u64) -> Self {
+        Self {
+            now: Instant::ZERO,
+            random: Random::new(seed),
+            ports: Vec::new(),
+            clients: Vec::new(),
+            by_lid: HashMap::default(),
+            by_gid: HashMap::default(),
+            last_lid: sa::SM_LID,
+            sm_lid: sa::SM_LID,
+            sa: Administrator::default(),
+            sa_state: SaState::Serving,
+            sa_log: VecDeque::new(),
+            impairments: Impairments::default(),
+            tap: None,
+            delayed: BTreeMap::new(),
+            outbox: Outbox::default(),
+            targets: Vec::new(),
+        }
+    }
+
+    pub(super) fn client(&mut self, id: PortId) -> &mut Client {
+        &mut self.clients[id.0]
+    }
+
+    pub(super) fn adapter(&mut self, id: PortId) -> (&mut Hca, &Attributes) {
+        let client = &mut self.clients[id.0];
+        (&mut client.hca, &self.ports[client.port].attributes)
+    }
+
+    /// The next LID in turn that nobody has.
+    pub(super) fn unused_lid(&mut self) -> Lid {
+        let lids = (self.last_lid.get() + 1..sa::FIRST_MLID).chain(1..=self.last_lid.get());
+        let is_free = |lid: &Lid| *lid != self.sm_lid && !self.by_lid.contains_key(lid);
+        self.last_lid = lids.map(Lid::new).find(is_free).expect("a subnet holds 49,150 ports");
+        self.last_lid
+    }
+
+    pub(super) fn raise(&mut self, port: usize, event: Event) {
+        for id in &self.ports[port].adapters {
+            self.clients[id.0].hca.raise(event);
+        }
+    }
+
+    pub(super) fn raise_everywhere(&mut self, event: Event) {
+        for port in 0..self.ports.len() {
+            if self.is_active(port) {
+                self.raise(port, event);
+            }
+        }
+    }
+
+    /// Takes an adapter off its port, with whatever was on its way in or out.
+    pub(super) fn unplug(&mut self, id: PortId) {
+        let client = &mut self.clients[id.0];
+        (client.sends_due, client.inbox, client.answers) = Default::default();
+        client.hca.remove();
+        self.ports[client.port].adapters.retain(|&other| other != id);
+    }
+
+    pub(super) fn is_active(&self, port: usize) -> bool {
+        self.ports[port].attributes.info.state == PortState::Active
+    }
+
+    pub(super) fn set_time(&mut self, now: Instant) {
+        self.now = self.now.max(now);
+        while let Some(first) = self.delayed.first_entry().filter(|first| first.key().0 <= now) {
+            let (to, cargo) = first.remove();
+            self.arrive(to, cargo);
+        }
+    }
+
+    /// Reads the sends that are due, and fills posted receives.
+    pub(super) fn run_adapter(&mut self, id: PortId) {
+        let client = &mut self.clients[id.0];
+        let due = client.sends_due.iter().take_while(|&&due| due <= self.now).count();
+        client.sends_due.drain(..due);
+        client.hca.transmit(&self.ports[client.port].attributes, due, &mut self.outbox);
+        while let Some(packet) = self.outbox.packets.pop_front() {
+            if let Some(tap) = &mut self.tap {
+                tap(&packet.envelope, &packet.payload);
+            }
+            self.forward(id, &packet);
+            self.outbox.spare.push(packet.payload);
+        }
+
+        let Client { hca, inbox, port, .. } = &mut self.clients[id.0];
+        while let Some(Packet { envelope, payload }) = inbox.front() {
+            let copy = |buffer: &mut [u8]| buffer.copy_from_slice(payload);
+            if !hca.deliver(&self.ports[*port].attributes, envelope, payload.len(), copy) {
+                if !self.impairments.receivers_overrun {
+                    break;
+                }
+                hca.counters.drop_no_recv += 1;
+            }
+            self.outbox.spare.extend(inbox.pop_front().map(|packet| packet.payload));
+        }
+    }
+
+    fn forward(&mut self, from: PortId, Packet { envelope, payload }: &Packet) {
+        let (home, destination) = (self.client(from).port, envelope.destination_lid);
+        let mut targets = std::mem::take(&mut self.targets);
+        if destination.is_multicast() {
+            targets.push(home);
+            targets.extend(self.sa.listeners(destination).filter(|&port| port != home));
+        } else if let Some(&port) = self.by_lid.get(&destination) {
+            targets.push(port);
+        } else if !self.sa.is_permissive {
+            self.client(from).hca.counters.drop_bad_dlid += 1;
+        }
+        for port in targets.drain(..) {
+            // Loopback never reaches a cable.
+            let Impairments { loss, duplication, reordering, .. } =
+                if port == home { Impairments::default() } else { self.impairments };
+            if !self.is_active(port) {
+                self.client(from).hca.counters.drop_port_down += 1;
+            } else if self.random.chance(loss) {
+                self.client(from).hca.counters.drop_injected += 1;
+            } else {
+                for _ in 0..=u8::from(self.random.chance(duplication)) {
+                    let is_late = self.random.chance(reordering);
+                    if !self.hand_to_port(port, envelope, payload, is_late) {
+                        self.client(from).hca.counters.drop_no_qp += 1;
+                    }
+                }
+            }
+        }
+        self.targets = targets;
+    }
+
+    /// Multicast goes to all of a port's adapters; unicast to the one with the queue pair, or else
+    /// to the first, which counts it. Returns whether the port has an adapter.
+    pub(super) fn hand_to_port(
+        &mut self,
+        port: usize,
+        envelope: &Envelope,
+        payload: &[u8],
+        is_late: bool,
+    ) -> bool {
+        let adapters = &self.ports[port].adapters;
+        let count = adapters.len();
+        let owns = |id: &PortId| self.clients[id.0].hca.has_queue(envelope.destination_qpn);
+        let chosen = if envelope.destination_lid.is_multicast() {
+            0..count
+        } else {
+            let owner = adapters.iter().position(owns).unwrap_or(0);
+            owner..count.min(owner + 1)
+        };
+        for index in chosen {
+            let cargo = Cargo::Packet(self.outbox.copy(envelope, payload));
+            self.dispatch(self.ports[port].adapters[index], cargo, is_late);
+        }
+        count > 0
+    }
+
+    fn dispatch(&mut self, to: PortId, cargo: Cargo, is_late: bool) {
+        if is_late && self.delayed.len() < BACKLOG {
+            let delay = 1 + self.random.below(self.impairments.max_delay.total_micros());
+            let key = (self.now + Duration::from_micros(delay), self.random.number());
+            self.delayed.insert(key, (to, cargo));
+        } else {
+            self.arrive(to, cargo);
+        }
+    }
+
+    fn arrive(&mut self, to: PortId, cargo: Cargo) {
+        let client = self.client(to);
+        match cargo {
+            _ if client.hca.is_gone() => client.hca.counters.drop_port_down += 1,
+            Cargo::Packet(packet) if client.inbox.len() < BACKLOG => client.inbox.push_back(packet),
+            Cargo::Answer(mad) if client.answers.len() < BACKLOG => client.answers.push_back(*mad),
+            _ => client.hca.counters.drop_no_recv += 1,
+        }
+    }
+
+    pub(super) fn send_mad(&mut self, from: PortId, to: Lid, bytes: &[u8; MAD_LEN]) {
+        let Some(mad) = Mad::parse(bytes).filter(|mad| !mad.method.is_response()) else {
+            self.client(from).hca.counters.contract_violations += 1;
+            return;
+        };
+        let port = self.client(from).port;
+        let Impairments { mad_loss, duplication, reordering, .. } = self.impairments;
+        let arrives = self.is_active(port)
+            && !self.client(from).hca.is_gone()
+            && to == self.sm_lid
+            && !self.random.chance(mad_loss);
+        let result = match self.sa_state {
+            SaState::Serving if arrives => Some(self.serve(port, &mad)),
+            SaState::Dead if arrives => Some(Err(Status::UNSUPPORTED)),
+            _ => None,
+        };
+        let answer = result.map(|result| sa::answer(&mad, result));
+        if self.sa_log.len() == LOG_LEN {
+            self.sa_log.pop_front();
+        }
+        let status = answer.map(|answer| answer.status);
+        self.sa_log.push_back(SaRequest { time: self.now, from, mad, status });
+        let Some(answer) = answer.filter(|_| !self.random.chance(mad_loss)) else { return };
+        for _ in 0..=u8::from(self.random.chance(duplication)) {
+            if self.random.chance(reordering) {
+                self.dispatch(from, Cargo::Answer(Box::new(answer.emit())), true);
+            } else if self.client(from).answers.len() < BACKLOG {
+                self.client(from).answers.push_back(answer.emit());
+            }
+        }
+    }
+
+    fn serve(&mut self, port: usize, mad: &Mad) -> Result<Record, Status> {
+        match &mad.record {
+            Record::Member(record) => {
+                let attributes = &self.ports[port].attributes;
+                self.sa.serve(port, attributes, mad.method, mad.mask, record).map(Record::Member)
+            }
+            Record::Path(query) if mad.method == Method::Get => self.find_path(port, query),
+            Record::Path(_) => Err(Status::UNSUPPORTED),
+        }
+    }
+
+    fn find_path(&self, port: usize, query: &PathRecord) -> Result<Record, Status> {
+        let (source, gid) = (&self.ports[port].attributes, query.path.route.gid);
+        let found = self.by_gid.get(&gid).filter(|&&port| self.is_active(port));
+        let destination = found.map(|&port| &self.ports[port].attributes);
+        if self.sa.is_permissive {
+            let lid = destination.map_or_else(|| sa::lid_for(gid.guid()), |port| port.info.lid);
+            return Ok(sa::path_record(query, &source.info, lid, source.info.mtu));
+        }
+        let destination = destination.ok_or(Status::NO_RECORDS)?;
+        let keys = source.membership(query.pkey).zip(destination.membership(query.pkey));
+        if query.source_gid != source.info.gid || !keys.is_some_and(|(a, b)| pkeys_match(a, b)) {
+            return Err(Status::NO_RECORDS);
+        }
+        Ok(sa::path_record(query, &source.info, destination.info.lid, destination.info.mtu))
+    }
+}
