@@ -1,0 +1,311 @@
+//! One type for every adapter that a hosted program can open by name.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::{fmt, str::FromStr};
+
+use ipoib_netstack::adapter::{
+    Adapter, AddressHandle, Completion, Event, MAD_LEN, Management, Path, PortInfo, QueueConfig,
+    ReceiveRequest, Regions, SendRequest,
+};
+use ipoib_netstack::{Gid, Guid, Lid, PKey, Qpn};
+
+#[cfg(feature = "verbs")]
+use crate::verbs::VerbsPort;
+use crate::{Error, ErrorKind, PoolMemory};
+
+/// Which port to open.
+///
+/// | Text | Meaning |
+/// |---|---|
+/// | `auto`, the default | The first active InfiniBand port; never the software fabric |
+/// | `mlx5_0` | That adapter's first active InfiniBand port, or else its first InfiniBand port |
+/// | `mlx5_0:2` | That port, active or not |
+/// | `soft`, `soft:NAME` | A new port on the software fabric called `default`, or NAME |
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DeviceName(Name);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+enum Name {
+    #[default]
+    FirstActive,
+    Verbs {
+        device: String,
+        port: Option<u8>,
+    },
+    Soft {
+        fabric: String,
+    },
+}
+
+const DEFAULT_FABRIC: &str = "default";
+
+impl DeviceName {
+    /// Whether it names a software fabric.
+    pub fn is_soft(&self) -> bool {
+        matches!(self.0, Name::Soft { .. })
+    }
+}
+
+impl FromStr for DeviceName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let invalid = |remedy| {
+            Error::new(ErrorKind::InvalidInput, format!("`{text}` is not a device name"), remedy)
+        };
+        let (device, suffix) = match text.split_once(':') {
+            Some((device, suffix)) => (device, Some(suffix)),
+            None => (text, None),
+        };
+        Ok(Self(match (device, suffix) {
+            ("auto", None) => Name::FirstActive,
+            ("soft", None) => Name::Soft { fabric: DEFAULT_FABRIC.into() },
+            ("soft", Some(fabric)) if is_plain_name(fabric) => Name::Soft { fabric: fabric.into() },
+            ("soft", _) => {
+                return Err(invalid("a fabric's name has letters, digits, `-`, `_` and `.`"));
+            }
+            _ if !is_plain_name(device) => {
+                return Err(invalid("expected DEV[:PORT], such as mlx5_0:1, or soft[:NAME]"));
+            }
+            _ => {
+                let port = suffix.map(|port| {
+                    parse_port(port).ok_or_else(|| invalid("a port is a number from 1 to 255"))
+                });
+                Name::Verbs { device: device.into(), port: port.transpose()? }
+            }
+        }))
+    }
+}
+
+fn is_plain_name(name: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(is_allowed)
+}
+
+fn parse_port(text: &str) -> Option<u8> {
+    text.parse().ok().filter(|&port| port != 0 && !text.starts_with('+'))
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Name::FirstActive => f.write_str("auto"),
+            Name::Verbs { device, port: None } => f.write_str(device),
+            Name::Verbs { device, port: Some(port) } => write!(f, "{device}:{port}"),
+            Name::Soft { fabric } if fabric == DEFAULT_FABRIC => f.write_str("soft"),
+            Name::Soft { fabric } => write!(f, "soft:{fabric}"),
+        }
+    }
+}
+
+/// How to open a [`Port`]. Start from the default.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortOptions {
+    /// The port's GUID, on the software fabric only.
+    pub guid: Option<Guid>,
+    /// Where the buffer pools live.
+    pub pool_memory: PoolMemory,
+}
+
+/// A port of a real adapter or of the software fabric, ready to be given to a link.
+///
+/// Its descriptor becomes readable when there is work, once the port has been armed.
+pub struct Port {
+    name: DeviceName,
+    backend: Backend,
+}
+
+enum Backend {
+    #[cfg(feature = "verbs")]
+    Verbs(Box<VerbsPort>),
+}
+
+/// Evaluates one expression on whichever backend there is.
+macro_rules! on_backend {
+    ($backend:expr, $port:ident => $call:expr) => {
+        match $backend {
+            #[cfg(feature = "verbs")]
+            Backend::Verbs($port) => $call,
+        }
+    };
+}
+
+impl Port {
+    /// Opens a port. A real one needs access to its `uverbs` and `umad` devices.
+    pub fn open(name: &DeviceName, options: &PortOptions) -> Result<Self, Error> {
+        match &name.0 {
+            Name::Soft { .. } => Err(Error::new(
+                ErrorKind::NotFound,
+                "this build has no software fabric",
+                "name an InfiniBand port",
+            )),
+            _ if options.guid.is_some() => Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a real port has a GUID of its own",
+                "choose a GUID only with `--device soft`",
+            )),
+            real => Self::open_verbs(real, &options.pool_memory),
+        }
+    }
+
+    /// The name that opens this very port, such as `mlx5_0:1` for `auto`.
+    pub fn name(&self) -> &DeviceName {
+        &self.name
+    }
+
+    /// A few words on each port of each real adapter.
+    #[doc(hidden)]
+    pub fn describe_all() -> Vec<String> {
+        #[cfg(feature = "verbs")]
+        return crate::verbs::describe_ports();
+        #[cfg(not(feature = "verbs"))]
+        Vec::new()
+    }
+
+    #[cfg(feature = "verbs")]
+    fn open_verbs(name: &Name, memory: &PoolMemory) -> Result<Self, Error> {
+        let port = match name {
+            Name::Verbs { device, port } => VerbsPort::open(device, *port, memory)?,
+            _ => VerbsPort::first_active(memory)?,
+        };
+        let (device, number) = port.location();
+        let name = DeviceName(Name::Verbs { device: device.into(), port: Some(number) });
+        Ok(Self { name, backend: Backend::Verbs(Box::new(port)) })
+    }
+
+    #[cfg(not(feature = "verbs"))]
+    fn open_verbs(_: &Name, _: &PoolMemory) -> Result<Self, Error> {
+        Err(Error::new(
+            ErrorKind::NotFound,
+            "this build cannot drive an InfiniBand port",
+            "rebuild with the `verbs` feature, or use `--device soft` for the software fabric",
+        ))
+    }
+}
+
+impl fmt::Debug for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Port({})", self.name)
+    }
+}
+
+// SAFETY: every call goes unchanged to one backend, which gives the same guarantees.
+unsafe impl Adapter for Port {
+    fn register(
+        &mut self,
+        send_bytes: usize,
+        receive_bytes: usize,
+        sends: u32,
+        receives: u32,
+    ) -> Result<Regions, Error> {
+        on_backend!(&mut self.backend, port => port.register(send_bytes, receive_bytes, sends, receives))
+    }
+
+    fn port(&mut self) -> Result<PortInfo, Error> {
+        on_backend!(&mut self.backend, port => port.port())
+    }
+
+    fn pkey(&mut self, index: u16) -> Result<PKey, Error> {
+        on_backend!(&mut self.backend, port => port.pkey(index))
+    }
+
+    fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error> {
+        on_backend!(&mut self.backend, port => port.open_queue(config))
+    }
+
+    fn restart_queue(&mut self, queue: Qpn) -> Result<(), Error> {
+        on_backend!(&mut self.backend, port => port.restart_queue(queue))
+    }
+
+    fn close_queue(&mut self, queue: Qpn) {
+        on_backend!(&mut self.backend, port => port.close_queue(queue))
+    }
+
+    fn create_address(&mut self, path: &Path) -> Result<AddressHandle, Error> {
+        on_backend!(&mut self.backend, port => port.create_address(path))
+    }
+
+    fn destroy_address(&mut self, address: AddressHandle) {
+        on_backend!(&mut self.backend, port => port.destroy_address(address))
+    }
+
+    fn attach(&mut self, queue: Qpn, group: Gid, lid: Lid) -> Result<(), Error> {
+        on_backend!(&mut self.backend, port => port.attach(queue, group, lid))
+    }
+
+    fn detach(&mut self, queue: Qpn, group: Gid, lid: Lid) {
+        on_backend!(&mut self.backend, port => port.detach(queue, group, lid))
+    }
+
+    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> usize {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { on_backend!(&mut self.backend, port => port.post_send(requests)) }
+    }
+
+    unsafe fn post_send_inline(&mut self, request: &SendRequest) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { on_backend!(&mut self.backend, port => port.post_send_inline(request)) }
+    }
+
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { on_backend!(&mut self.backend, port => port.post_receive(requests)) }
+    }
+
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error> {
+        on_backend!(&mut self.backend, port => port.poll(completions))
+    }
+
+    fn poll_event(&mut self) -> Option<Event> {
+        on_backend!(&mut self.backend, port => port.poll_event())
+    }
+
+    fn arm(&mut self) {
+        on_backend!(&mut self.backend, port => port.arm())
+    }
+}
+
+impl Management for Port {
+    fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]) {
+        on_backend!(&mut self.backend, port => port.send_mad(to, mad))
+    }
+
+    fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool {
+        on_backend!(&mut self.backend, port => port.receive_mad(mad))
+    }
+}
+
+impl AsFd for Port {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        on_backend!(&self.backend, port => port.as_fd())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_read_back_as_they_print() {
+        for text in ["auto", "mlx5_0", "ibp3s0f1:2", "soft", "soft:lab-1"] {
+            let name: DeviceName = text.parse().unwrap();
+            assert_eq!(name.to_string(), text);
+            assert_eq!(name.is_soft(), text.starts_with("soft"));
+        }
+        for text in
+            ["", ":1", "a:", "a:0", "a:+1", "a:256", "a:1:1", "soft:", "soft:..", "soft:a/b"]
+        {
+            assert!(text.parse::<DeviceName>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_missing_adapter_is_an_error_that_names_the_software_fabric() {
+        let error =
+            Port::open(&"no_such_hca".parse().unwrap(), &PortOptions::default()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::NotFound);
+        assert!(error.remedy().contains("--device soft"), "{error}");
+    }
+}

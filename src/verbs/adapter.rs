@@ -1,0 +1,285 @@
+//! The adapter's contract, on a verbs port.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{slice, sync::Arc};
+
+use ipoib_netstack::adapter::{
+    Adapter, AddressHandle, Completion, Event, MAD_LEN, Management, Path, PortInfo, QueueConfig,
+    ReceiveRequest, Regions, SendRequest,
+};
+use ipoib_netstack::{Gid, Lid, PKey, Qpn};
+use rustix::event::{Timespec, epoll};
+
+use super::device::{Device, PortAttributes};
+use super::events::Events;
+use super::queue_pair::Address;
+use super::queues::Queues;
+use super::shared::Shared;
+use super::umad::{Route, Umad};
+use super::{discover, errors};
+use crate::{Error, ErrorKind, PoolMemory};
+
+/// Every subnet administrator answers to this GUID under its subnet's prefix.
+const SA_GUID: u64 = 2;
+
+const COMPLETIONS: u64 = 0;
+const NOTICES: u64 = 1;
+const ANSWERS: u64 = 2;
+
+pub(crate) struct VerbsPort {
+    /// Exists once the pools are registered.
+    queues: Option<Queues>,
+    events: Events,
+    umad: Umad,
+    device: Arc<Device>,
+    name: String,
+    number: u8,
+    attributes: PortAttributes,
+    /// Looked up again after the port changes.
+    management_pkey_index: Option<u16>,
+    memory: PoolMemory,
+    epoll: OwnedFd,
+    awaits_interrupt: bool,
+}
+
+impl VerbsPort {
+    pub(crate) fn first_active(memory: &PoolMemory) -> Result<Self, Error> {
+        let (name, device, number) = discover::first_active()?;
+        Self::new(name, device, number, memory)
+    }
+
+    /// The port need not be active.
+    pub(crate) fn open(name: &str, port: Option<u8>, memory: &PoolMemory) -> Result<Self, Error> {
+        let (device, number) = discover::named(name, port)?;
+        Self::new(name.to_owned(), device, number, memory)
+    }
+
+    fn new(name: String, device: Device, number: u8, memory: &PoolMemory) -> Result<Self, Error> {
+        let device = Arc::new(device);
+        let port = Self {
+            queues: None,
+            events: Events::new(Arc::clone(&device), number),
+            umad: Umad::open(&name, number)?,
+            attributes: query(&device, number)?,
+            device,
+            name,
+            number,
+            management_pkey_index: None,
+            memory: memory.clone(),
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)
+                .map_err(|error| errors::failure("create an epoll descriptor", &error.into()))?,
+            awaits_interrupt: false,
+        };
+        port.watch(port.device.notices(), NOTICES)?;
+        port.watch(port.umad.as_fd(), ANSWERS)?;
+        Ok(port)
+    }
+
+    /// The adapter's name and the port's number.
+    pub(crate) fn location(&self) -> (&str, u8) {
+        (&self.name, self.number)
+    }
+
+    fn watch(&self, fd: BorrowedFd<'_>, source: u64) -> Result<(), Error> {
+        epoll::add(&self.epoll, fd, epoll::EventData::new_u64(source), epoll::EventFlags::IN)
+            .map_err(|error| errors::failure("watch the adapter's descriptors", &error.into()))
+    }
+
+    fn route(&mut self) -> Route {
+        if self.management_pkey_index.is_none() {
+            self.management_pkey_index = self.find_default_partition();
+        }
+        let mut gid = self.attributes.info.gid.octets();
+        gid[8..].copy_from_slice(&SA_GUID.to_be_bytes());
+        Route {
+            service_level: self.attributes.sm_service_level,
+            pkey_index: self.management_pkey_index.unwrap_or(0),
+            gid: self.attributes.needs_grh.then_some(Gid::new(gid)),
+        }
+    }
+
+    /// The administrator is a full member of it, so either kind of membership reaches it.
+    fn find_default_partition(&self) -> Option<u16> {
+        (0..self.attributes.info.pkey_count).find(|&index| {
+            self.device.pkey(self.number, index).is_ok_and(|key| key.same_partition(PKey::DEFAULT))
+        })
+    }
+}
+
+fn query(device: &Device, port: u8) -> Result<PortAttributes, Error> {
+    device.port(port).map_err(|error| errors::failure("query the port", &error))
+}
+
+fn registered(queues: &mut Option<Queues>) -> Result<&mut Queues, Error> {
+    queues.as_mut().ok_or(Error::new(
+        ErrorKind::InvalidInput,
+        "the pools are not registered",
+        "call `register` first",
+    ))
+}
+
+/// Calls `post` on what is left until it takes nothing, and returns how many it took in all.
+fn post_all<Request>(requests: &[Request], mut post: impl FnMut(&[Request]) -> usize) -> usize {
+    let mut taken = 0;
+    while taken < requests.len() {
+        match post(&requests[taken..]) {
+            0 => break,
+            more => taken += more,
+        }
+    }
+    taken
+}
+
+// SAFETY: the regions are the two halves of a mapping that `Shared` owns, which is registered once
+// and which every queue pair keeps alive, for ever if it cannot be destroyed. The ledger completes
+// a request only after the adapter has reported it or a later send, or after a reset. libibverbs
+// supplies the barriers in its posts and polls, and assumes coherent DMA, which the probe tests.
+unsafe impl Adapter for VerbsPort {
+    fn register(
+        &mut self,
+        send_bytes: usize,
+        receive_bytes: usize,
+        sends: u32,
+        receives: u32,
+    ) -> Result<Regions, Error> {
+        if self.queues.is_some() {
+            let remedy = "open the port again for a second link";
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "the pools are already registered",
+                remedy,
+            ));
+        }
+        let device = Arc::clone(&self.device);
+        let (shared, regions) =
+            Shared::new(device, &self.memory, [send_bytes, receive_bytes], [sends, receives])?;
+        self.watch(shared.interrupts(), COMPLETIONS)?;
+        self.queues = Some(Queues::new(shared, sends));
+        Ok(regions)
+    }
+
+    fn port(&mut self) -> Result<PortInfo, Error> {
+        self.attributes = query(&self.device, self.number)?;
+        Ok(self.attributes.info)
+    }
+
+    fn pkey(&mut self, index: u16) -> Result<PKey, Error> {
+        self.device.pkey(self.number, index).map_err(|error| match self.events.check_gone() {
+            true => errors::failure("read the P_Key table", &rustix::io::Errno::NODEV.into()),
+            false => errors::failure(&format!("read entry {index} of the P_Key table"), &error),
+        })
+    }
+
+    fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error> {
+        registered(&mut self.queues)?.open(self.number, *config)
+    }
+
+    fn restart_queue(&mut self, queue: Qpn) -> Result<(), Error> {
+        registered(&mut self.queues)?.restart(queue, &mut self.events)
+    }
+
+    fn close_queue(&mut self, queue: Qpn) {
+        if let Some(queues) = &mut self.queues {
+            queues.close(queue, &mut self.events);
+        }
+    }
+
+    fn create_address(&mut self, path: &Path) -> Result<AddressHandle, Error> {
+        let mut path = *path;
+        path.is_global |= self.attributes.needs_grh;
+        let address = Address::new(Arc::clone(&self.device), self.number, &path)
+            .map_err(|error| errors::failure("create an address handle", &error))?;
+        Ok(registered(&mut self.queues)?.add_address(address))
+    }
+
+    fn destroy_address(&mut self, address: AddressHandle) {
+        if let Some(queues) = &mut self.queues {
+            queues.remove_address(address);
+        }
+    }
+
+    fn attach(&mut self, queue: Qpn, group: Gid, lid: Lid) -> Result<(), Error> {
+        let attached = registered(&mut self.queues)?.pair(queue)?.attach(group, lid);
+        attached.map_err(|error| errors::failure(&format!("attach to group {group}"), &error))
+    }
+
+    fn detach(&mut self, queue: Qpn, group: Gid, lid: Lid) {
+        if let Ok(pair) = registered(&mut self.queues).and_then(|queues| queues.pair(queue)) {
+            pair.detach(group, lid);
+        }
+    }
+
+    unsafe fn post_send(&mut self, requests: &[SendRequest]) -> usize {
+        let Some(queues) = &mut self.queues else { return 0 };
+        // SAFETY: the caller's promise is passed on.
+        post_all(requests, |rest| unsafe { queues.post_sends(rest, false, &mut self.events) })
+    }
+
+    unsafe fn post_send_inline(&mut self, request: &SendRequest) -> bool {
+        let Some(queues) = &mut self.queues else { return false };
+        let max_inline = queues.pair(request.queue).map_or(0, |pair| pair.config().max_inline);
+        // SAFETY: the caller's promise is passed on. It also makes the buffer readable by the CPU,
+        // at an address that is the adapter's too.
+        (1..=max_inline).contains(&request.buffer.len)
+            && unsafe { queues.post_sends(slice::from_ref(request), true, &mut self.events) } == 1
+    }
+
+    unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize {
+        let Some(queues) = &mut self.queues else { return 0 };
+        // SAFETY: the caller's promise is passed on.
+        post_all(requests, |rest| unsafe { queues.post_receives(rest) })
+    }
+
+    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error> {
+        self.queues.as_mut().map_or(Ok(0), |queues| queues.poll(completions, &mut self.events))
+    }
+
+    fn poll_event(&mut self) -> Option<Event> {
+        let event = self.events.next()?;
+        if matches!(event, Event::PortChanged | Event::Reregister) {
+            self.management_pkey_index = None;
+            // A failure here means that `Gone` follows.
+            let _ = self.port();
+        }
+        Some(event)
+    }
+
+    fn arm(&mut self) {
+        let mut buffer = [MaybeUninit::uninit(); 3];
+        let ready = epoll::wait(&self.epoll, &mut buffer, Some(&Timespec::default()));
+        for event in ready.map_or(&[][..], |(ready, _)| ready) {
+            match ({ event.data }.u64(), &self.queues) {
+                (COMPLETIONS, Some(queues)) => {
+                    queues.shared.acknowledge_interrupt();
+                    self.awaits_interrupt = false;
+                }
+                (NOTICES, _) => self.events.read(),
+                _ => self.umad.expect_packet(),
+            }
+        }
+        if let Some(queues) = self.queues.as_ref().filter(|_| !self.awaits_interrupt) {
+            self.awaits_interrupt = queues.shared.request_interrupt().is_ok();
+        }
+    }
+}
+
+impl Management for VerbsPort {
+    fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]) {
+        let route = self.route();
+        if let Err(error) = self.umad.send(to, route, mad) {
+            log::debug!("a request to the subnet administrator at LID {to} was not sent: {error}");
+        }
+    }
+
+    fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool {
+        self.umad.receive(mad)
+    }
+}
+
+impl AsFd for VerbsPort {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

@@ -1,0 +1,155 @@
+//! Lists the adapters, and chooses a port.
+
+use std::{fs, io, ops::RangeInclusive, path::Path};
+
+use ipoib_netstack::adapter::PortState;
+
+use super::device::Device;
+use super::errors;
+use crate::{Error, ErrorKind};
+
+const SYSFS: &str = "/sys/class/infiniband";
+const OR_SOFT: &str = "or use `--device soft` for the software fabric";
+
+/// The adapters that libibverbs can drive, by name. It fails on a kernel without RDMA.
+fn usable_devices() -> Vec<String> {
+    let Ok(list) = ibverbs::devices() else { return Vec::new() };
+    let mut names: Vec<_> =
+        list.iter().filter_map(|device| Some(device.name()?.to_str().ok()?.to_owned())).collect();
+    names.sort();
+    names
+}
+
+fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
+}
+
+/// One line for each port of each adapter.
+pub(crate) fn describe_ports() -> Vec<String> {
+    let describe = |name: String| match open(&name) {
+        Ok(device) => ports(&device).map(|port| describe_port(&name, &device, port)).collect(),
+        Err(error) => vec![format!("{name} ({})", error.cause())],
+    };
+    usable_devices().into_iter().flat_map(describe).collect()
+}
+
+fn describe_port(name: &str, device: &Device, port: u8) -> String {
+    match device.port(port) {
+        Ok(found) if found.is_infiniband => {
+            format!("{name}:{port} (InfiniBand, {})", found.info.state)
+        }
+        Ok(_) => format!("{name}:{port} (Ethernet)"),
+        Err(error) => format!("{name}:{port} ({error})"),
+    }
+}
+
+fn ports(device: &Device) -> RangeInclusive<u8> {
+    1..=device.limits.ports
+}
+
+fn active_port(device: &Device) -> Option<u8> {
+    ports(device).find(|&port| {
+        device
+            .port(port)
+            .is_ok_and(|port| port.is_infiniband && port.info.state == PortState::Active)
+    })
+}
+
+fn open(name: &str) -> Result<Device, Error> {
+    Device::open(name).map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => errors::node(&verbs_node(name), &error),
+        _ => errors::failure(&format!("open {name}"), &error),
+    })
+}
+
+fn verbs_node(name: &str) -> std::path::PathBuf {
+    let class = Path::new("/sys/class/infiniband_verbs");
+    let node = entries(class).find(|node| {
+        fs::read_to_string(class.join(node).join("ibdev")).is_ok_and(|text| text.trim() == name)
+    });
+    Path::new("/dev/infiniband").join(node.as_deref().unwrap_or("uverbs*"))
+}
+
+fn hidden_from_libibverbs(name: &str) -> Error {
+    Error::new(
+        ErrorKind::NotFound,
+        format!("the kernel has the adapter {name}, but libibverbs cannot use it"),
+        format!(
+            "run `modprobe ib_uverbs`, install ibverbs-providers, \
+             in Docker pass `--device /dev/infiniband`, {OR_SOFT}"
+        ),
+    )
+}
+
+pub(super) fn first_active() -> Result<(String, Device, u8), Error> {
+    let names = usable_devices();
+    let mut first_failure = None;
+    for name in &names {
+        match open(name).map(|device| (active_port(&device), device)) {
+            Ok((Some(port), device)) => return Ok((name.clone(), device, port)),
+            Ok((None, _)) => {}
+            Err(error) => first_failure = first_failure.or(Some(error)),
+        }
+    }
+    if let Some(error) = first_failure {
+        let remedy = format!("{}, {OR_SOFT}", error.remedy());
+        return Err(Error::new(error.kind(), error.cause().to_owned(), remedy));
+    }
+    if !names.is_empty() {
+        return Err(Error::new(
+            ErrorKind::NotFound,
+            format!("no InfiniBand port is active: found {}", describe_ports().join(", ")),
+            format!(
+                "check the cable and the subnet manager, \
+                 name a port with `--device DEV[:PORT]` to wait for it, {OR_SOFT}"
+            ),
+        ));
+    }
+    Err(entries(SYSFS).next().as_deref().map(hidden_from_libibverbs).unwrap_or_else(|| {
+        Error::new(
+            ErrorKind::NotFound,
+            "no InfiniBand port was found",
+            format!("load the adapter's driver (such as mlx5_ib), {OR_SOFT}"),
+        )
+    }))
+}
+
+/// With no port given, the first active InfiniBand one, or else the first that could become so.
+pub(super) fn named(name: &str, port: Option<u8>) -> Result<(Device, u8), Error> {
+    let names = usable_devices();
+    if !names.iter().any(|usable| usable == name) {
+        if entries(SYSFS).any(|present| present == name) {
+            return Err(hidden_from_libibverbs(name));
+        }
+        let remedy = match names.is_empty() {
+            true => format!("this host has none: load the adapter's driver, {OR_SOFT}"),
+            false => format!("choose one of {}, {OR_SOFT}", names.join(", ")),
+        };
+        let cause = format!("there is no InfiniBand adapter called {name}");
+        return Err(Error::new(ErrorKind::NotFound, cause, remedy));
+    }
+
+    let device = open(name)?;
+    let is_infiniband = |&port: &u8| device.port(port).is_ok_and(|port| port.is_infiniband);
+    let port = port
+        .or_else(|| active_port(&device))
+        .or_else(|| ports(&device).find(is_infiniband))
+        .unwrap_or(1);
+    if !ports(&device).contains(&port) {
+        return Err(Error::new(
+            ErrorKind::NotFound,
+            format!("{name} has no port {port}"),
+            format!("it has {}, counted from 1", device.limits.ports),
+        ));
+    }
+    if !device.port(port).map_err(|error| errors::failure("query the port", &error))?.is_infiniband
+    {
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!("{name}:{port} is an Ethernet port (RoCE or iWARP), and those have no IPoIB"),
+            format!("use its Ethernet interface, switch the port to InfiniBand, {OR_SOFT}"),
+        ));
+    }
+    Ok((device, port))
+}
