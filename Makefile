@@ -1,0 +1,34 @@
+# Each target first installs the Debian packages that it lacks, and says so.
+
+CARGO ?= cargo
+export CARGO
+# Finds a toolchain that rustup has only just installed.
+export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
+
+# The ibverbs-sys crate configures rdma-core to generate its bindings.
+BUILD_PACKAGES = gcc libc6-dev cmake pkgconf python3 libclang-dev \
+	libibverbs-dev libibumad-dev ibverbs-providers
+DEMO_PACKAGES = iproute2 iputils-ping
+TEST_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 procps socat tcpdump tshark \
+	dnsmasq-base dhcpcd-base isc-dhcp-client udhcpc
+
+.PHONY: build demo test interop toolchain
+
+build: toolchain
+	$(CARGO) build --locked --release
+
+demo: toolchain
+	@scripts/install-packages $(DEMO_PACKAGES)
+	$(CARGO) run --locked --release -- demo
+
+test: toolchain
+	@scripts/install-packages $(TEST_PACKAGES)
+	$(CARGO) test --locked --workspace
+
+# Against Linux and OpenSM, in QEMU. SCENARIOS="traffic dhcp" runs only those.
+interop: toolchain
+	tests/interop/run $(SCENARIOS)
+
+toolchain:
+	@scripts/check-rust
+	@scripts/install-packages $(BUILD_PACKAGES)

@@ -1,0 +1,160 @@
+# shellcheck shell=bash
+# What scenarios share. A scenario runs as root in the lab's guest, and starts
+# by sourcing this file. These optional comment lines speak to the runner:
+#
+#     # packages: dnsmasq-base            Debian packages that it needs
+#     # timeout: 900                      seconds for the boot; 600 by default
+#     # cargo: build --example NAME       built on the host, and found in $PROGRAM
+#
+# By custom Linux's ib0 is on vib0, in the namespace "linux", with host number 1,
+# and our ib0 is on vib1, in the namespace "ours", with host number 2.
+set -Eeuo pipefail
+
+# shellcheck source=../lab/functions.sh
+. "${LAB_DIR:?scenarios run in the lab: use tests/interop/run}/functions.sh"
+
+SCENARIO=$(basename "$0" .sh)
+
+explain_failure() { echo "  failed: $BASH_COMMAND (${FUNCNAME[*]:1}, lines ${BASH_LINENO[*]})" >&2; }
+trap explain_failure ERR
+
+# --- Results ---
+
+# check NAME [COMMAND...]: runs COMMAND, or else the function NAME, in a subshell
+# that ends at the first failure. The scenario goes on either way.
+check() {
+	local name=$1 started=$SECONDS status
+	(($# == 1)) || shift
+	trap - ERR
+	set +e
+	(
+		set -e
+		trap explain_failure ERR
+		"$@"
+	) >&2
+	status=$?
+	set -e
+	trap explain_failure ERR
+	if ((status == 0)); then
+		echo "ok $SCENARIO/$name ($((SECONDS - started)) s)"
+	else
+		tail -v -n 5 "$LAB_OUT"/*.driver.log >&2 2>/dev/null || true
+		echo "FAILED $SCENARIO/$name"
+	fi
+}
+
+# check_wire NAME CAPTURE some|none FILTER: afterwards, on the host, tshark must
+# find some packet, or none, in $LAB_OUT/CAPTURE.pcap. Every *.pcap there is also
+# checked for malformed packets and bad checksums.
+check_wire() { echo "$*" >>"$LAB_OUT/wire-checks"; }
+
+# fails COMMAND...: unlike "!", this ends a check.
+fails() { ! "$@"; }
+
+# equals ACTUAL EXPECTED
+equals() { [[ $1 == "$2" ]] || { echo "  got '$1', expected '$2'" >&2 && false; }; }
+
+# contains TEXT PART...
+contains() {
+	local part
+	for part in "${@:2}"; do
+		[[ $1 == *"$part"* ]] || { echo "  no '$part' in: $1" >&2 && return 1; }
+	done
+}
+
+# --- The driver ---
+
+# inside NETNS COMMAND...
+inside() { ip netns exec "$@"; }
+
+add_namespace() { [[ -e /run/netns/$1 ]] || { ip netns add "$1" && ip -n "$1" link set lo up; }; }
+
+# driver_start NETNS [OPTION...]: runs "ipoib up ib0" there on ${DEVICE:-vib1},
+# logging to NETNS.driver.log.
+driver_start() {
+	local netns=$1
+	shift
+	add_namespace "$netns"
+	rm -f "/run/$netns".driver.{pid,status}
+	(
+		trap - ERR
+		set +e
+		ip netns exec "$netns" "$IPOIB" up ib0 --device "${DEVICE:-vib1}" "$@" &
+		echo $! >"/run/$netns.driver.pid"
+		wait $!
+		echo $? >"/run/$netns.driver.status"
+	) >>"$LAB_OUT/$netns.driver.log" 2>&1 &
+	disown $!
+	wait_for 10 test -s "/run/$netns.driver.pid"
+}
+
+# driver_up NETNS [OPTION...]: also waits for the carrier.
+driver_up() { driver_start "$@" && wait_carrier "$1"; }
+
+wait_carrier() { wait_for 60 has_carrier "$1" ib0 2>/dev/null; }
+
+driver_pid() { cat "/run/$1.driver.pid"; }
+
+# driver_exits NETNS STATUS [SECONDS]: waits for it to end with that status.
+driver_exits() {
+	wait_for "${3:-20}" test -s "/run/$1.driver.status" && equals "$(<"/run/$1.driver.status")" "$2"
+}
+
+# driver_stop NETNS: SIGTERM must end it with status 0.
+driver_stop() { kill "$(driver_pid "$1")" && driver_exits "$1" 0; }
+
+# driver_status NETNS JQ_FILTER: queries "ipoib status --json". Fails on false or null.
+driver_status() { inside "$1" "$IPOIB" status ib0 --json | jq -er "$2"; }
+
+# driver_logged NETNS PATTERN
+driver_logged() { grep -qE -- "$2" "$LAB_OUT/$1.driver.log"; }
+
+# The customary two nodes, on 10.0.0.0/24 and fd00::/64.
+start_linux() { kernel_peer linux ib0 10.0.0.1/24 fd00::1/64; }
+start_ours() { driver_up ours --address 10.0.0.2/24 --address fd00::2/64 "$@" && wait_addresses ours; }
+
+# --- Traffic ---
+
+addresses_are_usable() { [[ -z $(ip -n "$1" -6 address show tentative) ]]; }
+
+# wait_addresses NETNS: waits for IPv6's duplicate address detection.
+wait_addresses() { wait_for 30 addresses_are_usable "$1"; }
+
+# reaches NETNS [PING_OPTION...] ADDRESS: one ping is answered.
+reaches() { inside "$1" ping -n -q -c 1 -W 5 "${@:2}" >/dev/null; }
+
+# wait_reachable [SECONDS]: the customary nodes reach each other by IPv4 and IPv6.
+wait_reachable() {
+	local seconds=${1:-60}
+	wait_for "$seconds" reaches linux -W 1 10.0.0.2 && wait_for "$seconds" reaches linux -W 1 fd00::2 &&
+		wait_for "$seconds" reaches ours -W 1 10.0.0.1 && wait_for "$seconds" reaches ours -W 1 fd00::1
+}
+
+# forget_neighbours NETNS...
+forget_neighbours() {
+	local netns
+	for netns; do ip -n "$netns" neigh flush all; done
+}
+
+# listening NETNS -t|-u PORT
+listening() { [[ $(ss -N "$1" -Hln "$2" "sport = $3") ]]; }
+
+# transfers FROM_NETNS TO_NETNS ADDRESS [KIB]: random bytes cross by TCP unchanged.
+transfers() {
+	local sent=/run/sent.$BASHPID received=/run/received.$BASHPID family=4 host=$3 server
+	[[ $host != *:* ]] || family=6 host=[$host]
+	head -c "${4:-4096}K" /dev/urandom >"$sent"
+	ip netns exec "$2" timeout 120 socat -u "TCP$family-LISTEN:9,reuseaddr" "CREATE:$received" &
+	server=$!
+	wait_for 20 listening "$2" -t 9 &&
+		inside "$1" timeout 120 socat -u -b 131072 "OPEN:$sent" "TCP$family:$host:9" &&
+		wait $server && cmp "$sent" "$received" && rm "$sent" "$received"
+}
+
+# holds_nothing HCA: userspace has released all that it had on that adapter.
+holds_nothing() {
+	local name
+	for name in pds cqs qps srqs ahs mrs attachments; do
+		equals "$name $(counter "$1" "live_$name")" "$name 0" || return
+	done
+}
