@@ -10,6 +10,7 @@ use ipoib_netstack::adapter::{
 };
 use ipoib_netstack::{Gid, Guid, Lid, PKey, Qpn};
 
+use crate::soft::SharedPort;
 #[cfg(feature = "verbs")]
 use crate::verbs::VerbsPort;
 use crate::{Error, ErrorKind, PoolMemory};
@@ -120,6 +121,7 @@ pub struct Port {
 enum Backend {
     #[cfg(feature = "verbs")]
     Verbs(Box<VerbsPort>),
+    Soft(Box<SharedPort>),
 }
 
 /// Evaluates one expression on whichever backend there is.
@@ -128,6 +130,7 @@ macro_rules! on_backend {
         match $backend {
             #[cfg(feature = "verbs")]
             Backend::Verbs($port) => $call,
+            Backend::Soft($port) => $call,
         }
     };
 }
@@ -136,11 +139,10 @@ impl Port {
     /// Opens a port. A real one needs access to its `uverbs` and `umad` devices.
     pub fn open(name: &DeviceName, options: &PortOptions) -> Result<Self, Error> {
         match &name.0 {
-            Name::Soft { .. } => Err(Error::new(
-                ErrorKind::NotFound,
-                "this build has no software fabric",
-                "name an InfiniBand port",
-            )),
+            Name::Soft { fabric } => {
+                let port = SharedPort::open(fabric, options.guid, &options.pool_memory)?;
+                Ok(Self { name: name.clone(), backend: Backend::Soft(Box::new(port)) })
+            }
             _ if options.guid.is_some() => Err(Error::new(
                 ErrorKind::InvalidInput,
                 "a real port has a GUID of its own",
@@ -153,6 +155,16 @@ impl Port {
     /// The name that opens this very port, such as `mlx5_0:1` for `auto`.
     pub fn name(&self) -> &DeviceName {
         &self.name
+    }
+
+    /// What the software adapter has dropped or refused, by cause. A real port gives none.
+    #[doc(hidden)]
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        match &self.backend {
+            #[cfg(feature = "verbs")]
+            Backend::Verbs(_) => Vec::new(),
+            Backend::Soft(port) => port.counters().drops().collect(),
+        }
     }
 
     /// A few words on each port of each real adapter.

@@ -35,6 +35,13 @@ pub(super) fn lid_for(guid: Guid) -> Lid {
     )
 }
 
+/// An MLID that every port works out alike. Groups may share one, as they may under OpenSM.
+pub(super) fn mlid_for(group: Gid) -> Lid {
+    let bits = u128::from_be_bytes(group.octets());
+    let seed = Random::new((bits >> 64) as u64).number() ^ bits as u64;
+    Lid::new(FIRST_MLID + Random::new(seed).below(MLID_COUNT.into()) as u16)
+}
+
 /// The partition that an IPoIB group's GID names.
 pub(super) fn partition_of(group: Gid) -> PKey {
     let octets = group.octets();
