@@ -141,3 +141,26 @@ impl From<MacAddress> for smoltcp::wire::HardwareAddress {
         smoltcp::wire::EthernetAddress(mac.0).into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Gid;
+
+    /// The hashes are from a separate FNV-1a, written in Python.
+    #[test]
+    fn derived_addresses_are_pinned() {
+        let qpn = Qpn::new(0x12_3401);
+        let peer = LinkAddress::new(qpn, Gid::link_local(Guid::new(0x0014_0500_00a1_b201)));
+        for (mac, expected) in [
+            (MacAddress::for_peer(peer, 0), "e6:5a:6b:18:36:58"),
+            (MacAddress::for_peer(LinkAddress { flags: 0xa0, ..peer }, 0), "e6:5a:6b:18:36:58"),
+            (MacAddress::for_peer(peer, 1), "e6:5a:6b:18:31:8f"),
+            (MacAddress::for_unidentified(Lid::new(0x0102), qpn), "0a:12:34:01:01:02"),
+            (MacAddress::for_ip_group([239, 255, 255, 250].into()), "01:00:5e:7f:ff:fa"),
+            (MacAddress::for_ip_group("ff02::1:ff7b:e1b1".parse().unwrap()), "33:33:ff:7b:e1:b1"),
+        ] {
+            assert_eq!(mac.to_string(), expected);
+        }
+    }
+}
