@@ -22,7 +22,7 @@ use super::{discover, errors};
 use crate::{Error, ErrorKind, PoolMemory};
 
 /// Every subnet administrator answers to this GUID under its subnet's prefix.
-const SA_GUID: u64 = 2;
+const SA_GUID: u64 = 0x0200_0000_0000_0002;
 
 const COMPLETIONS: u64 = 0;
 const NOTICES: u64 = 1;
