@@ -67,3 +67,64 @@ impl fmt::Display for DropReason {
 }
 
 impl core::error::Error for DropReason {}
+
+macro_rules! counters {
+    ($($field:ident $meaning:literal,)*) => {
+        /// What a link has done since it was made.
+        #[derive(Clone, Debug, Default)]
+        #[non_exhaustive]
+        pub struct Counters {
+            $(#[doc = $meaning] pub $field: u64,)*
+            drops: Drops,
+        }
+
+        impl Counters {
+            /// Every field: its name, its meaning and its value.
+            pub fn totals(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
+                [$((stringify!($field), $meaning, self.$field),)*].into_iter()
+            }
+        }
+    };
+}
+
+counters! {
+    sent_packets "Datagrams that the adapter sent.",
+    sent_bytes "Their bytes, from IPoIB's header on.",
+    received_packets "Datagrams that the adapter received.",
+    received_bytes "Their bytes, from IPoIB's header on.",
+    sa_requests "Requests to the subnet administrator.",
+    sa_timeouts "Requests that it did not answer.",
+    sa_refusals "Requests that it refused.",
+    sa_stray_answers "Answers that were late, repeated or not understood.",
+    flush_errors "Work requests flushed behind an error.",
+    queue_restarts "Times that a stopped queue pair was brought back.",
+    carrier_losses "Times that a partition went down.",
+    stations_removed "Stations that aged out.",
+    peers_forgotten "Peers that made room for others.",
+}
+
+#[derive(Clone, Debug)]
+struct Drops([u64; DropReason::ALL.len()]);
+
+impl Default for Drops {
+    fn default() -> Self {
+        Self([0; DropReason::ALL.len()])
+    }
+}
+
+impl Counters {
+    /// How many packets were dropped for one reason.
+    pub fn dropped(&self, reason: DropReason) -> u64 {
+        self.drops.0[reason as usize]
+    }
+
+    /// Every reason with its count, zeros included.
+    pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> {
+        DropReason::ALL.iter().copied().zip(self.drops.0)
+    }
+
+    pub(crate) fn count_drop(&mut self, reason: DropReason) -> DropReason {
+        self.drops.0[reason as usize] += 1;
+        reason
+    }
+}

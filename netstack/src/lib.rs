@@ -5,8 +5,11 @@ extern crate alloc;
 
 mod address;
 mod counters;
+mod device;
 mod dma;
 mod error;
+mod link;
+pub mod report;
 
 #[doc(hidden)]
 pub mod translate;
@@ -14,8 +17,10 @@ pub mod translate;
 pub mod wire;
 
 pub use address::{Gid, Guid, Lid, LinkAddress, MacAddress, Mtu, PKey, QKey, Qpn, Rate};
-pub use counters::DropReason;
+pub use counters::{Counters, DropReason};
+pub use device::{RxToken, TxToken};
 pub use error::{Error, ErrorKind};
+pub use link::{Config, DownReason, Link, LinkState, SendError, Vlan};
 pub use smoltcp;
 pub use translate::dhcp::ClientId;
 

@@ -20,6 +20,7 @@ enum Derived {
     Port = 0x2,
     Peer = 0x6,
     Unidentified = 0xa,
+    Driver = 0xe,
 }
 
 impl MacAddress {
@@ -66,6 +67,19 @@ impl MacAddress {
     /// Stands in for a DHCP client that has only a client identifier.
     pub(crate) fn for_dhcp_client(client_id: &[u8]) -> Self {
         Self::hashed(Derived::Peer, &[b"dhcp", client_id])
+    }
+
+    /// The source of the frames that the link with this address makes up for the Ethernet side.
+    pub(crate) const fn for_driver(link: Self) -> Self {
+        let [first, b, c, d, e, f] = link.0;
+        // Inverting a byte keeps it apart from a given address that ends in the same four bits.
+        Self([first & 0xf0 | Derived::Driver as u8, !b, c, d, e, f])
+    }
+
+    /// A queue pair number that depends on this address alone.
+    pub(crate) fn qpn_hint(self) -> Qpn {
+        let [_, _, _, a, b, c] = Self::hashed(Derived::Port, &[&self.0]).0;
+        Qpn::new(u32::from_be_bytes([0, a, b, c]))
     }
 
     /// The address of an IP multicast group (RFC 1112 §6.4, RFC 2464 §7).

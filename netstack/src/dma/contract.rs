@@ -1,4 +1,5 @@
 //! The two traits that a link needs from its hardware.
+#![allow(unsafe_code)]
 
 use super::port::{Event, Path, PortInfo, QueueConfig};
 use super::region::Regions;

@@ -1,0 +1,274 @@
+//! An adapter with its two pools. Every work request is made here, from a pool slot.
+#![allow(unsafe_code)]
+
+use alloc::format;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::contract::Adapter;
+use super::pool::{Owner, Pool, Receiving, Sending, Slot};
+use super::work::{
+    AddressHandle, Completion, ReceiveRequest, Received, SendRequest, WorkError, WorkId,
+};
+use crate::wire::datagram::{ENCAPSULATION_LEN, GRH_LEN};
+use crate::{Error, ErrorKind, Mtu, QKey, Qpn};
+
+/// Where an IP or ARP packet starts in its slot: on a cache line, with room before it for either
+/// side's headers.
+pub const PACKET: usize = 64;
+/// Where IPoIB's own header starts.
+pub const PAYLOAD: usize = PACKET - ENCAPSULATION_LEN;
+/// Where a receive buffer starts.
+pub const GRH: usize = PAYLOAD - GRH_LEN;
+/// Room behind the largest packet, for translation to grow into.
+const TAILROOM: usize = 64;
+
+/// Completions fetched, and receives posted, in one call.
+pub const BATCH: usize = 64;
+
+/// The upper part of a work id. A failed completion gives nothing else to tell the two pools apart.
+const SEND_TAG: u64 = 1;
+const RECEIVE_TAG: u64 = 2;
+
+/// The addressing of one send.
+#[derive(Clone, Copy)]
+pub struct Addressing {
+    pub queue: Qpn,
+    pub address: AddressHandle,
+    pub remote_qpn: Qpn,
+    pub remote_qkey: QKey,
+}
+
+/// A slot that the adapter has given back.
+pub enum Done {
+    Send(Slot<Sending>, Result<(), WorkError>),
+    Receive(Slot<Receiving>, Result<Received, WorkError>),
+}
+
+pub struct Dma<A> {
+    pub send: Pool<Sending>,
+    pub receive: Pool<Receiving>,
+    adapter: A,
+    receive_range: Range<usize>,
+    staged_sends: Vec<SendRequest>,
+    staged_receives: Vec<ReceiveRequest>,
+    posted_sends: usize,
+    /// Straight from the adapter, so that no other code can declare a slot finished.
+    completions: [Completion; BATCH],
+    unread: Range<usize>,
+}
+
+impl<A: Adapter> Dma<A> {
+    pub fn new(mut adapter: A, sends: u16, receives: u16, mtu: Mtu) -> Result<Self, Error> {
+        let slot_len = PACKET + mtu.bytes() + TAILROOM;
+        let [send_bytes, receive_bytes] =
+            [sends, receives].map(|slots| usize::from(slots).saturating_mul(slot_len));
+        let regions = adapter.register(send_bytes, receive_bytes, sends.into(), receives.into())?;
+        // SAFETY: the regions come from the adapter, which lives beside the pools and is never replaced.
+        let pools = unsafe {
+            (
+                Pool::new(regions.send, sends, slot_len),
+                Pool::new(regions.receive, receives, slot_len),
+            )
+        };
+        let (Some(send), Some(receive)) = pools else {
+            return Err(Error::new(
+                ErrorKind::Memory,
+                format!(
+                    "the adapter registered less than the {send_bytes} + {receive_bytes} bytes asked for"
+                ),
+                "give it more memory, or configure fewer slots",
+            ));
+        };
+        Ok(Self {
+            send,
+            receive,
+            adapter,
+            receive_range: GRH..PAYLOAD + mtu.bytes(),
+            staged_sends: Vec::with_capacity(sends.into()),
+            staged_receives: Vec::with_capacity(BATCH),
+            posted_sends: 0,
+            completions: [Completion::default(); BATCH],
+            unread: 0..0,
+        })
+    }
+
+    pub fn adapter(&self) -> &A {
+        &self.adapter
+    }
+
+    /// For its safe methods. This never leaves the crate: replacing the adapter would free the pools.
+    pub fn control(&mut self) -> &mut A {
+        &mut self.adapter
+    }
+
+    pub fn staged_sends(&self) -> usize {
+        self.staged_sends.len()
+    }
+
+    pub fn posted_sends(&self) -> usize {
+        self.posted_sends
+    }
+
+    #[inline]
+    fn request(&mut self, slot: Slot<Sending>, range: Range<usize>, to: Addressing) -> SendRequest {
+        let Addressing { queue, address, remote_qpn, remote_qkey } = to;
+        let id = work_id(SEND_TAG, slot.index());
+        let buffer = self.send.stage(slot, range);
+        SendRequest { id, buffer, queue, address, remote_qpn, remote_qkey }
+    }
+
+    #[inline]
+    pub fn stage_send(&mut self, slot: Slot<Sending>, range: Range<usize>, to: Addressing) {
+        let request = self.request(slot, range, to);
+        self.staged_sends.push(request);
+    }
+
+    /// What the adapter does not take stays staged, in order.
+    pub fn post_sends(&mut self) {
+        if self.staged_sends.is_empty() {
+            return;
+        }
+        // SAFETY: each request came from `Pool::stage`, so it lies in the send region, and the pool
+        // lends its slot to nobody until `next_done` sees the completion.
+        let taken = unsafe { self.adapter.post_send(&self.staged_sends) };
+        for request in self.staged_sends.drain(..taken.min(self.staged_sends.len())) {
+            self.send.mark_posted(request.id.get() as u16);
+            self.posted_sends += 1;
+        }
+    }
+
+    /// Gives the slot back if the adapter cannot send inline.
+    pub fn post_inline(
+        &mut self,
+        slot: Slot<Sending>,
+        range: Range<usize>,
+        to: Addressing,
+    ) -> Option<Slot<Sending>> {
+        let index = slot.index() as u16;
+        let request = self.request(slot, range, to);
+        // SAFETY: as in `post_sends`.
+        if !unsafe { self.adapter.post_send_inline(&request) } {
+            return self.send.claim(index, Owner::Staged);
+        }
+        self.send.mark_posted(index);
+        self.posted_sends += 1;
+        None
+    }
+
+    /// The caller posts before more than [`BATCH`] are staged.
+    #[inline]
+    pub fn stage_receive(&mut self, slot: Slot<Receiving>) {
+        let id = work_id(RECEIVE_TAG, slot.index());
+        let buffer = self.receive.stage(slot, self.receive_range.clone());
+        self.staged_receives.push(ReceiveRequest { id, buffer });
+    }
+
+    /// Frees what the adapter does not take, and returns whether it took all.
+    pub fn post_receives(&mut self) -> bool {
+        // SAFETY: as in `post_sends`, for the receive region.
+        let taken = unsafe { self.adapter.post_receive(&self.staged_receives) };
+        let took_all = taken >= self.staged_receives.len();
+        for (position, request) in self.staged_receives.drain(..).enumerate() {
+            let index = request.id.get() as u16;
+            if position < taken {
+                self.receive.mark_posted(index);
+            } else if let Some(slot) = self.receive.claim(index, Owner::Staged) {
+                self.receive.release(slot);
+            }
+        }
+        took_all
+    }
+
+    /// Posts all free receive slots but `reserve`.
+    pub fn replenish(&mut self, reserve: usize) {
+        while self.receive.free_slots() > reserve {
+            for _ in 0..BATCH.min(self.receive.free_slots() - reserve) {
+                if let Some(slot) = self.receive.take() {
+                    self.stage_receive(slot);
+                }
+            }
+            if !self.post_receives() {
+                break;
+            }
+        }
+    }
+
+    /// Fetches a batch for [`Dma::next_done`], which must have used up the last one.
+    pub fn fetch(&mut self) -> Result<usize, Error> {
+        match self.adapter.poll(&mut self.completions) {
+            Ok(count) if count <= BATCH => {
+                self.unread = 0..count;
+                Ok(count)
+            }
+            Ok(count) => {
+                Err(incoherent(format_args!("a poll for {BATCH} completions gave {count}")))
+            }
+            Err(error) if error.kind() == ErrorKind::AdapterGone => Err(error),
+            Err(error) => {
+                Err(incoherent(format_args!("a negative poll result ({})", error.cause())))
+            }
+        }
+    }
+
+    /// An error is a completion that no working adapter could have written.
+    #[inline]
+    pub fn next_done(&mut self) -> Option<Result<Done, Error>> {
+        let completion = self.completions[self.unread.next()?];
+        let done = self.finish(completion);
+        Some(
+            done.ok_or_else(|| {
+                incoherent(format_args!("an impossible completion, {completion:?}"))
+            }),
+        )
+    }
+
+    #[inline]
+    fn finish(&mut self, completion: Completion) -> Option<Done> {
+        let (Completion::Sent(id) | Completion::Received(id, _) | Completion::Failed(id, _)) =
+            completion;
+        let (tag, index) = (id.get() >> 16, id.get() as u16);
+        let lengths = GRH_LEN..=self.receive_range.len();
+        let sent = match (tag, completion) {
+            (SEND_TAG, Completion::Sent(_)) => Ok(()),
+            (SEND_TAG, Completion::Failed(_, error)) => Err(error),
+            (RECEIVE_TAG, Completion::Received(_, received))
+                if lengths.contains(&(received.len as usize)) =>
+            {
+                return Some(Done::Receive(
+                    self.receive.claim(index, Owner::Posted)?,
+                    Ok(received),
+                ));
+            }
+            (RECEIVE_TAG, Completion::Failed(_, error)) => {
+                return Some(Done::Receive(self.receive.claim(index, Owner::Posted)?, Err(error)));
+            }
+            _ => return None,
+        };
+        let slot = self.send.claim(index, Owner::Posted)?;
+        self.posted_sends -= 1;
+        Some(Done::Send(slot, sent))
+    }
+
+    /// Whether the counts kept here agree with the pools' own.
+    pub fn is_consistent(&self) -> bool {
+        self.send.count(Owner::Staged) == self.staged_sends.len()
+            && self.send.count(Owner::Posted) == self.posted_sends
+            && self.receive.count(Owner::Staged) == 0
+    }
+}
+
+#[inline]
+fn work_id(tag: u64, index: usize) -> WorkId {
+    WorkId::new(tag << 16 | index as u64)
+}
+
+/// The verdict on anything that shows the CPU and the adapter to see different memory.
+#[cold]
+pub fn incoherent(evidence: core::fmt::Arguments<'_>) -> Error {
+    Error::new(
+        ErrorKind::Memory,
+        format!("DMA is not cache-coherent: {evidence}"),
+        "use ordinary RAM for the pools, and a platform or slot whose PCIe DMA is coherent",
+    )
+}
