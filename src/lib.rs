@@ -1,5 +1,7 @@
 //! IP over InfiniBand in userspace.
 
+#[doc(hidden)]
+pub mod hosted;
 mod memory;
 mod port;
 #[doc(hidden)]

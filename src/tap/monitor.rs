@@ -1,0 +1,72 @@
+//! Follows what the host does to our interface: addresses, forwarding, its MAC and its bridge.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use ipoib_netstack::MacAddress;
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
+
+use super::interface::{AssignedAddress, Interface};
+use super::netlink;
+
+const MAX_ADDRESSES: usize = 1024;
+
+/// The host's side of the interface at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostView {
+    pub addresses: Vec<AssignedAddress>,
+    pub forwards_ipv6: bool,
+    /// Where the host takes frames for these addresses. A bridge port takes none of its own.
+    pub mac: Option<MacAddress>,
+}
+
+pub struct Monitor {
+    interface: Interface,
+    notifications: OwnedFd,
+    buffer: Vec<u8>,
+}
+
+impl Monitor {
+    pub fn new(interface: Interface) -> io::Result<Self> {
+        let groups = [
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV6_NETCONF,
+        ];
+        let notifications = netlink::open(groups.iter().map(|group| 1 << (group - 1)).sum())?;
+        Ok(Self { interface, notifications, buffer: vec![0; netlink::DATAGRAM_LEN] })
+    }
+
+    /// Reads everything afresh, so that a lost notification does no harm.
+    pub fn view(&self) -> io::Result<HostView> {
+        let Some(description) = self.interface.describe()? else { return Ok(HostView::default()) };
+        Ok(HostView {
+            addresses: self.interface.addresses(MAX_ADDRESSES)?,
+            forwards_ipv6: self.interface.forwards_ipv6(),
+            mac: description.mac.filter(|_| !description.is_enslaved),
+        })
+    }
+
+    /// Blocks until the view may have changed. A burst of changes counts once.
+    pub fn wait(&mut self) -> io::Result<()> {
+        let mut changed = false;
+        loop {
+            let flags = if changed { RecvFlags::DONTWAIT } else { RecvFlags::empty() };
+            match net::recv(&self.notifications, &mut self.buffer[..], flags) {
+                Ok((len, _)) => {
+                    // Link and address messages both hold the index at offset 4.
+                    changed |= netlink::messages(&self.buffer[..len]).any(|(kind, body)| {
+                        kind == libc::RTM_NEWNETCONF
+                            || netlink::u32_at(body, 4) == Some(self.interface.index())
+                    });
+                }
+                Err(Errno::NOBUFS) => changed = true,
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => return Ok(()),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
