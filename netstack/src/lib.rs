@@ -4,6 +4,8 @@
 extern crate alloc;
 
 mod address;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod counters;
 mod device;
 mod dma;

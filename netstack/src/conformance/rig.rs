@@ -1,0 +1,403 @@
+//! Drives a bare adapter, and checks each completion against what was posted.
+#![allow(unsafe_code, missing_docs)]
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::format;
+use alloc::vec::Vec;
+
+use super::Stop;
+use crate::adapter::{
+    Adapter, AddressHandle, Buffer, Completion, MAD_LEN, Management, Path, PortInfo, QueueConfig,
+    ReceiveRequest, Received, Region, Regions, SendRequest, WorkError, WorkId,
+};
+use crate::wire::datagram::GRH_LEN;
+use crate::wire::mad::{Mad, Method, Record, Status};
+use crate::{Gid, Lid, QKey, Qpn};
+
+/// In each pool.
+pub const SLOTS: usize = 32;
+pub const SLOT_LEN: usize = 4224;
+pub const SEND_DEPTH: u32 = 8;
+pub const MAX_INLINE: u32 = 32;
+pub const QKEY: QKey = QKey::new(0x0b1b);
+/// Fills a receive slot before it is posted.
+pub const POISON: u8 = 0xc3;
+
+const PATIENCE: usize = 10_000;
+/// Ids use the upper half too, which an adapter must not lose.
+const SEND_ID: u64 = 0x8765_4321 << 32;
+const RECEIVE_ID: u64 = 0x1234_5678 << 32;
+
+/// From where to where a datagram goes.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub queue: Qpn,
+    pub address: AddressHandle,
+    pub remote_qpn: Qpn,
+    pub remote_qkey: QKey,
+}
+
+/// A copy of what arrived.
+#[derive(Clone, Debug)]
+pub struct Datagram {
+    pub received: Received,
+    pub grh: [u8; GRH_LEN],
+    pub payload: Vec<u8>,
+}
+
+pub struct Rig<'a, A> {
+    pub(super) adapter: A,
+    pub port: PortInfo,
+    /// How many completions one poll asks for.
+    pub poll_len: usize,
+    /// How each send ended, oldest first, until it is taken.
+    pub sent: VecDeque<Result<(), WorkError>>,
+    /// The same for receives.
+    pub arrived: VecDeque<Result<Datagram, WorkError>>,
+    regions: Regions,
+    wait: Box<dyn FnMut() + 'a>,
+    /// Posted send slots, oldest first.
+    sending: VecDeque<(usize, Qpn)>,
+    /// The posted length of each receive slot.
+    receiving: [Option<usize>; SLOTS],
+    queues: Vec<Qpn>,
+    addresses: Vec<AddressHandle>,
+    attachments: Vec<(Qpn, Gid, Lid)>,
+    transaction: u32,
+}
+
+fn buffer(region: &Region, slot: usize, len: usize) -> Buffer {
+    Buffer::new(region.address.offset(slot * SLOT_LEN), len as u32, region.lkey)
+}
+
+/// # Safety
+///
+/// The slot is below [`SLOTS`] and not posted, and the region is at least that many slots long.
+unsafe fn slot_bytes(region: &mut Region, slot: usize) -> &mut [u8] {
+    // SAFETY: the adapter vouches for the region, and the caller for the slot.
+    unsafe {
+        core::slice::from_raw_parts_mut(
+            region.memory.cast::<u8>().add(slot * SLOT_LEN).as_ptr(),
+            SLOT_LEN,
+        )
+    }
+}
+
+impl<'a, A: Adapter + Management> Rig<'a, A> {
+    pub fn new(mut adapter: A, wait: impl FnMut() + 'a) -> Result<Self, Stop> {
+        let len = SLOTS * SLOT_LEN;
+        let regions = adapter.register(len, len, SLOTS as u32, SLOTS as u32)?;
+        for region in [&regions.send, &regions.receive] {
+            let (got, start) = (region.memory.len(), region.memory.addr().get());
+            require!(got >= len, "a region has {got} bytes of the {len} asked for");
+            require!(start.is_multiple_of(64), "a region is not aligned to 64 bytes");
+        }
+        let distance =
+            regions.send.memory.addr().get().abs_diff(regions.receive.memory.addr().get());
+        require!(distance >= len, "the two regions overlap");
+        Ok(Self {
+            port: adapter.port()?,
+            adapter,
+            poll_len: SLOTS,
+            sent: VecDeque::new(),
+            arrived: VecDeque::new(),
+            regions,
+            wait: Box::new(wait),
+            sending: VecDeque::new(),
+            receiving: [None; SLOTS],
+            queues: Vec::new(),
+            addresses: Vec::new(),
+            attachments: Vec::new(),
+            transaction: 0,
+        })
+    }
+
+    pub fn adapter(&self) -> &A {
+        &self.adapter
+    }
+
+    /// # Safety
+    ///
+    /// The caller does not replace the adapter, whose memory the rig uses.
+    pub unsafe fn adapter_mut(&mut self) -> &mut A {
+        &mut self.adapter
+    }
+
+    pub fn regions(&self) -> &Regions {
+        &self.regions
+    }
+
+    pub fn open_queue(&mut self, pkey_index: u16, max_inline: u32) -> Result<Qpn, crate::Error> {
+        let (qkey, send_depth, qpn_hint) = (QKEY, SEND_DEPTH, Qpn::default());
+        let config = QueueConfig { pkey_index, qkey, send_depth, max_inline, qpn_hint };
+        self.adapter.open_queue(&config).inspect(|&queue| self.queues.push(queue))
+    }
+
+    pub fn close_queue(&mut self, queue: Qpn) {
+        self.queues.retain(|&other| other != queue);
+        self.adapter.close_queue(queue);
+    }
+
+    pub fn route(&mut self, queue: Qpn, path: &Path, remote_qpn: Qpn) -> Result<Route, Stop> {
+        let address = self.adapter.create_address(path)?;
+        self.addresses.push(address);
+        Ok(Route { queue, address, remote_qpn, remote_qkey: QKEY })
+    }
+
+    pub fn destroy_address(&mut self, address: AddressHandle) {
+        self.addresses.retain(|&other| other != address);
+        self.adapter.destroy_address(address);
+    }
+
+    /// The way to this port, without a GRH.
+    pub fn own_path(&self) -> Path {
+        let mut path = Path { lid: self.port.lid, ..Path::default() };
+        path.route.gid = self.port.gid;
+        path
+    }
+
+    /// Opens a queue, and a route from it to itself.
+    pub fn loopback(&mut self) -> Result<Route, Stop> {
+        let queue = self.open_queue(0, 0)?;
+        self.route(queue, &self.own_path(), queue)
+    }
+
+    pub fn attach(&mut self, queue: Qpn, group: &Path) -> Result<(), Stop> {
+        self.adapter.attach(queue, group.route.gid, group.lid)?;
+        self.attachments.push((queue, group.route.gid, group.lid));
+        Ok(())
+    }
+
+    pub fn detach_all(&mut self) {
+        for (queue, group, lid) in self.attachments.drain(..) {
+            self.adapter.detach(queue, group, lid);
+        }
+    }
+
+    /// Posts up to `count` free receive slots, each with room for `len` bytes.
+    pub fn post_receives(&mut self, count: usize, len: usize) -> Result<(), Stop> {
+        let len = len.min(SLOT_LEN);
+        let mut requests = Vec::new();
+        for slot in (0..SLOTS).filter(|&slot| self.receiving[slot].is_none()).take(count) {
+            // SAFETY: the slot is not posted, and `new` checked the region's length.
+            unsafe { slot_bytes(&mut self.regions.receive, slot) }.fill(POISON);
+            let buffer = buffer(&self.regions.receive, slot, len);
+            requests.push(ReceiveRequest { id: WorkId::new(RECEIVE_ID | slot as u64), buffer });
+        }
+        // SAFETY: the slots are in the receive region, and are left alone while marked as posted.
+        let taken = unsafe { self.adapter.post_receive(&requests) };
+        for request in requests.iter().take(taken) {
+            self.receiving[request.id.get() as u32 as usize] = Some(len);
+        }
+        require!(taken == requests.len(), "it took {taken} of {} receives", requests.len());
+        Ok(())
+    }
+
+    pub fn fill_receives(&mut self) -> Result<(), Stop> {
+        self.post_receives(SLOTS, SLOT_LEN)
+    }
+
+    /// Posts one batch, and returns how many sends were taken.
+    pub fn post(&mut self, route: &Route, payloads: &[impl AsRef<[u8]>]) -> Result<usize, Stop> {
+        // SAFETY: the requests are in the send region, and are posted as they are.
+        self.post_with(route, payloads, |adapter, requests| unsafe { adapter.post_send(requests) })
+    }
+
+    /// Posts one send, which must be taken.
+    pub fn send(&mut self, route: &Route, payload: &[u8]) -> Result<(), Stop> {
+        require!(self.post(route, &[payload])? == 1, "a queue with room did not take a send");
+        Ok(())
+    }
+
+    /// Posts one send after `alter` has changed its scatter entry.
+    ///
+    /// # Safety
+    ///
+    /// The adapter refuses the altered entry, or may read what it names.
+    pub unsafe fn send_altered(
+        &mut self,
+        route: &Route,
+        payload: &[u8],
+        alter: impl FnOnce(&mut Buffer),
+    ) -> Result<(), Stop> {
+        let taken = self.post_with(route, &[payload], |adapter, requests| {
+            if let Some(request) = requests.first_mut() {
+                alter(&mut request.buffer);
+            }
+            // SAFETY: the caller's promise.
+            unsafe { adapter.post_send(requests) }
+        })?;
+        require!(taken == 1, "a send that cannot succeed was not taken");
+        Ok(())
+    }
+
+    /// Returns whether it was taken.
+    pub fn send_inline(&mut self, route: &Route, payload: &[u8]) -> Result<bool, Stop> {
+        let taken = self.post_with(route, &[payload], |adapter, requests| {
+            // SAFETY: as in `post`.
+            requests.iter().filter(|request| unsafe { adapter.post_send_inline(request) }).count()
+        })?;
+        Ok(taken == 1)
+    }
+
+    fn post_with(
+        &mut self,
+        route: &Route,
+        payloads: &[impl AsRef<[u8]>],
+        post: impl FnOnce(&mut A, &mut [SendRequest]) -> usize,
+    ) -> Result<usize, Stop> {
+        let &Route { queue, address, remote_qpn, remote_qkey } = route;
+        let free = (0..SLOTS).filter(|&slot| self.sending.iter().all(|&(busy, _)| busy != slot));
+        let mut requests = Vec::new();
+        for (slot, payload) in free.zip(payloads.iter().map(AsRef::as_ref)) {
+            // SAFETY: the slot is not posted, and `new` checked the region's length.
+            let bytes = unsafe { slot_bytes(&mut self.regions.send, slot) };
+            bytes[..payload.len()].copy_from_slice(payload);
+            let id = WorkId::new(SEND_ID | slot as u64);
+            let buffer = buffer(&self.regions.send, slot, payload.len());
+            requests.push(SendRequest { id, buffer, queue, address, remote_qpn, remote_qkey });
+        }
+        let taken = post(&mut self.adapter, &mut requests);
+        let slots = requests.iter().take(taken).map(|request| request.id.get() as u32 as usize);
+        self.sending.extend(slots.map(|slot| (slot, queue)));
+        require!(taken <= requests.len(), "it took {taken} of {} sends", requests.len());
+        Ok(taken)
+    }
+
+    /// Polls once, and returns how many completions there were.
+    pub fn poll(&mut self) -> Result<usize, Stop> {
+        let mut completions = [Completion::default(); SLOTS];
+        let asked = self.poll_len.min(SLOTS);
+        let count = self.adapter.poll(&mut completions[..asked])?;
+        require!(count <= asked, "a poll for {asked} completions returned {count}");
+        for &completion in &completions[..count] {
+            match completion {
+                Completion::Sent(id) => self.end_send(id, Ok(()))?,
+                Completion::Received(id, received) => self.end_receive(id, Ok(received))?,
+                Completion::Failed(id, error) if id.get() >> 32 == SEND_ID >> 32 => {
+                    self.end_send(id, Err(error))?;
+                }
+                Completion::Failed(id, error) => self.end_receive(id, Err(error))?,
+            }
+        }
+        Ok(count)
+    }
+
+    fn end_send(&mut self, id: WorkId, result: Result<(), WorkError>) -> Result<(), Stop> {
+        let found = self.sending.iter().position(|&(slot, _)| id.get() == SEND_ID | slot as u64);
+        let position = found.ok_or_else(|| not_posted("send", id))?;
+        let (_, queue) = self.sending[position];
+        let is_oldest = self.sending.range(..position).all(|&(_, other)| other != queue);
+        require!(is_oldest, "sends of one queue completed out of order");
+        self.sending.remove(position);
+        self.sent.push_back(result);
+        Ok(())
+    }
+
+    fn end_receive(&mut self, id: WorkId, result: Result<Received, WorkError>) -> Result<(), Stop> {
+        let slot = usize::try_from(id.get() ^ RECEIVE_ID).unwrap_or(SLOTS);
+        let room = self.receiving.get_mut(slot).and_then(Option::take);
+        let room = room.ok_or_else(|| not_posted("receive", id))?;
+        // SAFETY: the slot is in range, and its completion has been polled.
+        let bytes = unsafe { slot_bytes(&mut self.regions.receive, slot) };
+        let is_contained = bytes[room..].iter().all(|&byte| byte == POISON);
+        require!(is_contained, "the device wrote past the end of a receive buffer");
+        if let Ok(Received { len, .. }) = result {
+            let is_possible = (GRH_LEN..=room).contains(&(len as usize));
+            require!(is_possible, "a receive of {len} bytes completed in a buffer of {room}");
+        }
+        self.arrived.push_back(result.map(|received| Datagram {
+            received,
+            grh: crate::wire::array_at(bytes, 0),
+            payload: bytes[GRH_LEN..received.len as usize].to_vec(),
+        }));
+        Ok(())
+    }
+
+    /// Polls until `take` gives something.
+    fn await_one<T>(
+        &mut self,
+        what: &str,
+        mut take: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T, Stop> {
+        for _ in 0..PATIENCE {
+            if let Some(found) = take(self) {
+                return Ok(found);
+            }
+            if self.poll()? == 0 {
+                (self.wait)();
+            }
+        }
+        Err(Stop::Failed(format!("{what} never came")))
+    }
+
+    pub fn next_sent(&mut self) -> Result<Result<(), WorkError>, Stop> {
+        self.await_one("a send's completion", |rig| rig.sent.pop_front())
+    }
+
+    pub fn next_arrived(&mut self) -> Result<Result<Datagram, WorkError>, Stop> {
+        self.await_one("a datagram", |rig| rig.arrived.pop_front())
+    }
+
+    /// Sends a datagram, and waits until it has left.
+    pub fn send_and_wait(&mut self, route: &Route, payload: &[u8]) -> Result<(), Stop> {
+        self.send(route, payload)?;
+        self.next_sent()?.map_err(|error| Stop::Failed(format!("a good send failed: {error}")))
+    }
+
+    /// The next datagram, which must hold `payload`.
+    pub fn expect(&mut self, payload: &[u8]) -> Result<Datagram, Stop> {
+        let arrived = self.next_arrived()?;
+        let datagram =
+            arrived.map_err(|error| Stop::Failed(format!("a receive failed: {error}")))?;
+        let (got, sent) = (datagram.payload.len(), payload.len());
+        require!(
+            datagram.payload == payload,
+            "{sent} bytes were due, and {got} other ones arrived"
+        );
+        Ok(datagram)
+    }
+
+    pub fn round_trip(&mut self, route: &Route, payload: &[u8]) -> Result<Datagram, Stop> {
+        self.send_and_wait(route, payload)?;
+        self.expect(payload)
+    }
+
+    /// Asks the subnet administrator, again if need be, until it answers.
+    pub fn ask(&mut self, method: Method, mask: u64, record: Record) -> Result<Mad, Stop> {
+        let mut bytes = [0; MAD_LEN];
+        for pause in 0..PATIENCE {
+            if pause % (PATIENCE / 4) == 0 {
+                self.transaction += 1;
+                let transaction = self.transaction.into();
+                let request = Mad { method, status: Status::OK, transaction, mask, record };
+                self.adapter.send_mad(self.port.sm_lid, &request.emit());
+            }
+            while self.adapter.receive_mad(&mut bytes) {
+                let answer = Mad::parse(&bytes).filter(|answer| answer.method.is_response());
+                let answer = answer.ok_or(Stop::Failed("receive_mad gave no SA answer".into()))?;
+                if answer.transaction as u32 == self.transaction {
+                    return Ok(answer);
+                }
+            }
+            (self.wait)();
+        }
+        Err(Stop::Failed("the subnet administrator's answer never came".into()))
+    }
+
+    /// Takes everything down in the order that the contract asks for.
+    pub fn finish(mut self) -> Result<(), Stop> {
+        self.await_one("a send's completion", |rig| rig.sending.is_empty().then_some(()))?;
+        self.poll()?;
+        require!(self.arrived.is_empty(), "a receive completed that nothing was sent for");
+        self.detach_all();
+        self.queues.iter().for_each(|&queue| self.adapter.close_queue(queue));
+        self.addresses.iter().for_each(|&address| self.adapter.destroy_address(address));
+        Ok(())
+    }
+}
+
+fn not_posted(kind: &str, id: WorkId) -> Stop {
+    Stop::Failed(format!("{kind} {:#x} completed, but was not outstanding", id.get()))
+}
