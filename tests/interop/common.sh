@@ -39,8 +39,22 @@ check() {
 		echo "ok $SCENARIO/$name ($((SECONDS - started)) s)"
 	else
 		tail -v -n 5 "$LAB_OUT"/*.driver.log >&2 2>/dev/null || true
+		record_state >"$LAB_OUT/$name.state" 2>&1 || true
 		echo "FAILED $SCENARIO/$name"
 	fi
+}
+
+# What the drivers, the kernel and the adapters know, for the study of a failure.
+record_state() {
+	local netns hca
+	for netns in /run/netns/*; do
+		netns=${netns##*/}
+		echo "== $netns"
+		ip -n "$netns" -brief address
+		ip -n "$netns" neigh
+		[[ ! -e /run/$netns.driver.pid ]] || inside "$netns" timeout 10 "$IPOIB" status ib0
+	done
+	for hca in vib0 vib1; do echo "== $hca" && counters $hca; done
 }
 
 # check_wire NAME CAPTURE some|none FILTER: afterwards, on the host, tshark must
