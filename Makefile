@@ -2,6 +2,7 @@
 
 CARGO ?= cargo
 export CARGO
+TARGET_DIR = $(or $(CARGO_TARGET_DIR),target)
 # Finds a toolchain that rustup has only just installed.
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 
@@ -12,7 +13,7 @@ DEMO_PACKAGES = iproute2 iputils-ping
 TEST_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 procps socat tcpdump tshark \
 	dnsmasq-base dhcpcd-base isc-dhcp-client udhcpc
 
-.PHONY: build demo test interop toolchain
+.PHONY: build demo test interop deb toolchain
 
 build: toolchain
 	$(CARGO) build --locked --release
@@ -28,6 +29,11 @@ test: toolchain
 # Against Linux and OpenSM, in QEMU. SCENARIOS="traffic dhcp" runs only those.
 interop: toolchain
 	tests/interop/run $(SCENARIOS)
+
+# Leaves the package in target/deb.
+deb: build
+	@scripts/install-packages binutils dpkg-dev
+	packaging/deb/build $(TARGET_DIR)/release/ipoib $(TARGET_DIR)/deb
 
 toolchain:
 	@scripts/check-rust
