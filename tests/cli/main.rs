@@ -1,0 +1,14 @@
+//! The `ipoib` binary, as its users run it.
+#![cfg(feature = "cli")]
+
+mod arguments;
+mod config;
+mod demo;
+mod dhcp;
+mod interface;
+mod node;
+mod process;
+mod sandbox;
+mod service;
+mod status;
+mod traffic;

@@ -1,0 +1,124 @@
+//! IP between namespaces on the software fabric. The third node always uses the other TAP path.
+
+use std::io::{Read, Write};
+use std::net::{
+    IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket,
+};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+
+use crate::node::Host;
+use crate::process::{PATIENCE, wait_until};
+use crate::sandbox::sandboxed;
+
+#[test]
+fn three_nodes_carry_everything_with_offloads() {
+    sandboxed(&[], || carry_everything("", "--no-offload", 2044));
+}
+
+#[test]
+fn three_nodes_carry_everything_without_offloads() {
+    sandboxed(&[], || carry_everything("--no-offload", "", 2044));
+}
+
+#[test]
+fn a_partition_with_mtu_4096_gives_4092() {
+    sandboxed(&[], || {
+        carry_everything("--device soft:a-4k", "--device soft:a-4k --no-offload", 4092)
+    });
+}
+
+#[test]
+fn busy_polling_carries_everything_too() {
+    sandboxed(&[], || carry_everything("--busy-poll 1ms", "", 2044));
+}
+
+fn carry_everything(two: &str, third: &str, mtu: usize) {
+    let hosts = [1, 2, 3].map(Host::new);
+    let _drivers = [hosts[0].up(two), hosts[1].up(two), hosts[2].up(third)];
+    for (from, to) in [(0, 1), (1, 0), (0, 2), (2, 0), (2, 1)].map(|(a, b)| (hosts[a], hosts[b])) {
+        assert_eq!(from.link()["mtu"], mtu);
+        for (address, headers) in to.addresses().into_iter().zip([28, 48]) {
+            from.run("ip neighbour flush all");
+            to.run("ip neighbour flush all");
+            from.ping(address, "");
+            from.ping(address, &format!("-M do -s {}", mtu - headers));
+            from.ping(address, "-s 20000");
+            transfer(from, to, address);
+        }
+    }
+    for (number, sender) in (1..).zip(hosts) {
+        multicast(sender, hosts, Ipv4Addr::new(239, 255, 0, number).into());
+        multicast(sender, hosts, Ipv6Addr::new(0xff05, 0, 0, 0, 0, 0, 7, number.into()).into());
+    }
+    hosts.into_iter().for_each(assert_nothing_went_wrong);
+}
+
+/// Sends a stream, and has it sent back.
+fn transfer(from: Host, to: Host, address: IpAddr) {
+    let data: Vec<u8> = (0..300_001u32).flat_map(u32::to_le_bytes).collect();
+    let listener = to.within(|| TcpListener::bind((address, 0)).unwrap());
+    let server = listener.local_addr().unwrap();
+    let mut client = from.within(|| TcpStream::connect_timeout(&server, PATIENCE).unwrap());
+    let (mut server, _) = listener.accept().unwrap();
+    let receive = |stream: &mut TcpStream| {
+        let mut arrived = Vec::new();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.read_to_end(&mut arrived).unwrap();
+        arrived
+    };
+    let echo = std::thread::spawn(move || {
+        let arrived = receive(&mut server);
+        server.write_all(&arrived).unwrap();
+    });
+    client.write_all(&data).unwrap();
+    client.shutdown(Shutdown::Write).unwrap();
+    assert!(receive(&mut client) == data, "the stream to {address} was damaged");
+    echo.join().unwrap();
+}
+
+fn multicast(sender: Host, hosts: [Host; 3], group: IpAddr) {
+    let destination = SocketAddr::new(group, 5000);
+    let others = hosts.into_iter().filter(|host| host.ipv4() != sender.ipv4());
+    let listeners: Vec<_> = others.map(|host| listen(host, destination)).collect();
+    let source = if group.is_ipv4() { sender.addresses()[0] } else { sender.addresses()[1] };
+    let socket = sender.within(|| UdpSocket::bind((source, 0)).unwrap());
+    for listener in listeners {
+        // A join takes a moment, and what is sent meanwhile is lost.
+        wait_until("the group's datagram arrives", || {
+            socket.send_to(b"to the group", destination).unwrap();
+            let mut buffer = [0; 64];
+            listener.recv_from(&mut buffer).is_ok_and(|(len, from)| {
+                assert_eq!((&buffer[..len], from.ip()), (&b"to the group"[..], source));
+                true
+            })
+        });
+    }
+}
+
+fn listen(host: Host, group: SocketAddr) -> UdpSocket {
+    let socket = host.within(|| UdpSocket::bind(group).unwrap());
+    socket.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+    match group.ip() {
+        IpAddr::V4(group) => socket.join_multicast_v4(&group, &host.ipv4()).unwrap(),
+        IpAddr::V6(group) => {
+            let index = host.link()["ifindex"].as_u64().unwrap() as u32;
+            sockopt::set_ipv6_add_membership(&socket, &group, index).unwrap();
+        }
+    }
+    socket
+}
+
+fn assert_nothing_went_wrong(host: Host) {
+    wait_until("every send slot is back", || host.status()["pools"]["send"]["free"] == 512);
+    let status = host.status();
+    assert!(status["first_error"].is_null(), "{status:#}");
+    for (reason, count) in status["drops"].as_object().unwrap() {
+        assert!(count == 0 || ["own_echo", "no_listener"].contains(&&**reason), "{status:#}");
+    }
+    // Only segmentation makes more datagrams than frames.
+    let frames = host.link()["stats64"]["tx"]["packets"].as_u64().unwrap();
+    let datagrams = status["counters"]["sent_packets"].as_u64().unwrap();
+    assert_eq!(datagrams > frames + 200, status["offload"] == true, "{frames} frames: {status:#}");
+}
