@@ -5,7 +5,7 @@ use core::net::IpAddr;
 use smoltcp::time::{Duration, Instant};
 
 use super::Link;
-use super::partitions::PartitionId;
+use super::partitions::{PartitionId, REFUSALS_TOLERATED};
 use super::routes::{Route, RouteId};
 use super::sa::{Priority, Question};
 use super::table::{Cursor, Id};
@@ -42,6 +42,8 @@ pub struct Group {
     pub listening: Listening,
     /// Whether the last answer made the port a full member.
     is_member: bool,
+    /// Whether the next request is a leave, which lets a group with outdated parameters end.
+    is_outdated: bool,
     attached: Option<(Qpn, Lid)>,
     retry: Timer,
     answered: Instant,
@@ -80,6 +82,7 @@ impl<A: Adapter + Management> Link<A> {
             route,
             listening: Listening::No,
             is_member: false,
+            is_outdated: false,
             attached: None,
             retry: Timer::default(),
             answered: self.now,
@@ -105,7 +108,7 @@ impl<A: Adapter + Management> Link<A> {
     pub(super) fn reset_group(&mut self, id: GroupId) {
         self.detach(id);
         let group = &mut self.groups[id];
-        (group.is_member, group.retry) = (false, Timer::default());
+        (group.is_member, group.is_outdated, group.retry) = (false, false, Timer::default());
     }
 
     /// The route for a packet to a group.
@@ -166,6 +169,7 @@ impl<A: Adapter + Management> Link<A> {
         match (partition.broadcast == Some(route), group.listening) {
             (true, _) if partition.diagnosing => Question::DescribeBroadcast,
             (true, _) => Question::JoinBroadcast,
+            (false, _) if group.is_outdated => Question::Leave,
             (false, Listening::No) if group.is_member && self.config.leave_groups => {
                 Question::Leave
             }
@@ -225,6 +229,11 @@ impl<A: Adapter + Management> Link<A> {
         }
         if let Some(id) = self.routes[route].group {
             self.reset_group(id);
+            // A group made before the partition's Q_Key, MTU or rate changed refuses everyone, and
+            // lasts while any port is still a member, as this one may be.
+            self.groups[id].is_outdated = as_member
+                && status == Status::INVALID
+                && self.routes[route].refusals >= REFUSALS_TOLERATED;
         }
         self.refuse(
             route,
