@@ -115,3 +115,20 @@ proptest! {
         prop_assert_eq!(whole, packet);
     }
 }
+
+/// With BIG TCP's length of 0, a packet can be longer than any of its inner lengths can say.
+#[test]
+fn no_packet_beyond_64_kib_breaks_a_parser() {
+    let ip_packets = recordings().filter(|(_, packet)| matches!(packet[0] >> 4, 4 | 6));
+    for (name, mut packet) in ip_packets {
+        let length_field = if packet[0] >> 4 == 4 { 2 } else { 4 };
+        set(&mut packet, length_field, &[0, 0]);
+        if name.ends_with("-discover") {
+            set(&mut packet, 24, &[0xff, 0xff]);
+        }
+        packet.resize(66_000, 0);
+        checks::nd(&packet);
+        checks::dhcp(&packet);
+        checks::offload(&[&[9; 10], &packet[..]].concat());
+    }
+}

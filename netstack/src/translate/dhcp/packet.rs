@@ -35,7 +35,10 @@ impl<'a> Packet<'a> {
     pub fn parse(buf: &'a mut [u8], len: usize) -> Result<Self, DropReason> {
         let layout = Layout::parse_v4(buf.get(..len).ok_or(DropReason::Truncated)?)?;
         let datagram = layout.payload(buf);
-        if layout.protocol != protocol::UDP || datagram.len() < UDP_HEADER_LEN {
+        if layout.protocol != protocol::UDP
+            || layout.len > MAX_LEN
+            || datagram.len() < UDP_HEADER_LEN
+        {
             return Err(DropReason::MalformedDhcp);
         }
         let udp_len = usize::from(u16_at(datagram, UDP_LEN));
