@@ -46,11 +46,22 @@ impl phy::TxToken for TxToken<'_> {
     }
 }
 
+impl<A: Adapter + Management> Link<A> {
+    /// Whether the link is up and has a free send slot.
+    pub fn can_send(&self) -> bool {
+        self.dma.send.free_slots() > 0 && self.state().is_up()
+    }
+}
+
 /// Polling the smoltcp interface polls the link too. What smoltcp sends last leaves with the next
 /// poll or [`Link::flush`], and until then [`Link::deadline`] is now.
 ///
-/// smoltcp reads the MTU once. To use a group MTU other than 2048, make the interface after the
-/// link is up.
+/// - smoltcp reads the MTU once, so make its interface after the link is up, and again if
+///   [`Link::mtu`] changes.
+/// - Multicast groups follow smoltcp's own reports, which need its `multicast` feature.
+///   [`Link::deadline`] covers their timers.
+/// - Unless [`Link::can_send`], there is no transmit token and packets stay in their sockets.
+///   smoltcp's `poll_at` then says "now", which is no reason to stay awake.
 impl<A: Adapter + Management> phy::Device for Link<A> {
     type RxToken<'a>
         = RxToken<'a>
@@ -62,6 +73,7 @@ impl<A: Adapter + Management> phy::Device for Link<A> {
         A: 'a;
 
     fn receive(&mut self, now: Instant) -> Option<(RxToken<'_>, TxToken<'_>)> {
+        self.note_smoltcp_poll(now);
         self.take_back_lent_frame();
         self.drain_outbox();
         if self.inbox.is_empty() || self.dma.send.free_slots() == 0 {
@@ -69,7 +81,12 @@ impl<A: Adapter + Management> phy::Device for Link<A> {
         }
         // With no slot for an answer, the frame waits.
         self.inbox.front().filter(|_| self.dma.send.free_slots() > 0)?;
-        let frame = self.lent.insert(self.inbox.pop_front()?);
+        let frame = self.inbox.pop_front()?;
+        let is_for_a_group = self.dma.receive.bytes(&frame.slot)[frame.bytes.start] & 1 != 0;
+        if is_for_a_group {
+            self.prepare_for_smoltcp(&frame.slot, frame.bytes.clone(), now);
+        }
+        let frame = self.lent.insert(frame);
         let bytes = &self.dma.receive.bytes(&frame.slot)[frame.bytes.clone()];
         let (pool, outbox) = (&mut self.dma.send, &mut self.outbox);
         Some((RxToken(bytes), TxToken { pool, outbox, counters: &mut self.counters }))
@@ -81,7 +98,7 @@ impl<A: Adapter + Management> phy::Device for Link<A> {
             self.poll(now);
         }
         // Without carrier, packets stay in their sockets instead of being dropped here.
-        let is_ready = self.dma.send.free_slots() > 0 && self.state().is_up();
+        let is_ready = self.can_send();
         let (pool, outbox) = (&mut self.dma.send, &mut self.outbox);
         is_ready.then_some(TxToken { pool, outbox, counters: &mut self.counters })
     }

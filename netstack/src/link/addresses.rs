@@ -71,6 +71,10 @@ impl<A: Adapter + Management> Link<A> {
         {
             self.addresses[id].is_configured = true;
             self.announce_where(|address| address.ip == ip && address.station == home);
+            // smoltcp never reports a group that it joined while it had no IPv4 address.
+            if self.stack.is_smoltcp {
+                self.query_soon();
+            }
         }
     }
 
@@ -83,6 +87,17 @@ impl<A: Adapter + Management> Link<A> {
     /// Says whether the link's own interface forwards IPv6, which its announcements must show.
     pub fn set_router(&mut self, is_router: bool) {
         self.stations[self.partitions[0].home].is_router = is_router;
+    }
+
+    /// One of the link's own, by preference one that the caller gave.
+    pub(super) fn own_ipv4_address(&self) -> Option<Ipv4Addr> {
+        let home = self.partitions[0].home;
+        let own = self.addresses.values().filter(|address| address.station == home);
+        let candidates = own.filter_map(|address| match address.ip {
+            IpAddr::V4(ip) => Some((address.is_configured, ip)),
+            IpAddr::V6(_) => None,
+        });
+        candidates.max().map(|(_, ip)| ip)
     }
 
     fn remember_address(&mut self, station: StationId, ip: IpAddr) -> Option<Id<Address>> {

@@ -22,7 +22,7 @@ use crate::{MacAddress, Mtu};
 /// The defaults of RFC 3376 §8: a listener may miss one query.
 const QUERY_INTERVAL: Duration = Duration::from_secs(125);
 const MEMBERSHIP: Duration = Duration::from_secs(260);
-const RESPONSE_TIME: Duration = Duration::from_secs(1);
+pub const RESPONSE_TIME: Duration = Duration::from_secs(1);
 /// After a leave, how long the other listeners have to speak up.
 const LAST_CALL: Duration = Duration::from_secs(4);
 
@@ -149,6 +149,11 @@ impl<A: Adapter + Management> Link<A> {
         membership::reports(&report, |group, change| match change {
             _ if !reaches_the_link(group) => {}
             Change::Listen => self.listen(partition, group),
+            // smoltcp 0.14 swaps MLD's two kinds of change, so this is its join. A group that it
+            // has left expires when the queries go unanswered.
+            Change::Leave if self.stack.is_smoltcp && group.is_ipv6() => {
+                self.listen(partition, group);
+            }
             // Another station, or another IP group with the same MGID, may still want it. A general
             // query finds both.
             Change::Leave => {
