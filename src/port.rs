@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::{fmt, str::FromStr};
 
 use ipoib_netstack::adapter::{
@@ -9,6 +10,7 @@ use ipoib_netstack::adapter::{
     ReceiveRequest, Regions, SendRequest,
 };
 use ipoib_netstack::{Gid, Guid, Lid, PKey, Qpn};
+use tempfile::TempDir;
 
 use crate::soft::SharedPort;
 #[cfg(feature = "verbs")]
@@ -37,14 +39,42 @@ enum Name {
     Soft {
         fabric: String,
     },
+    Private(PrivateFabric),
 }
+
+/// The directory goes with its last user.
+#[derive(Clone, Debug)]
+struct PrivateFabric(Arc<TempDir>);
+
+impl PartialEq for PrivateFabric {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for PrivateFabric {}
 
 const DEFAULT_FABRIC: &str = "default";
 
 impl DeviceName {
+    /// Makes a software fabric that only this name and its clones lead to, as a test wants. It is
+    /// removed when they and their ports have been dropped.
+    pub fn private_fabric() -> Result<Self, Error> {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("ipoib-fabric-");
+        match builder.tempdir().or_else(|_| builder.tempdir_in("/dev/shm")) {
+            Ok(directory) => Ok(Self(Name::Private(PrivateFabric(Arc::new(directory))))),
+            Err(error) => Err(Error::new(
+                ErrorKind::Other,
+                format!("cannot create a directory for the software fabric: {error}"),
+                "set TMPDIR to a directory that you can write",
+            )),
+        }
+    }
+
     /// Whether it names a software fabric.
     pub fn is_soft(&self) -> bool {
-        matches!(self.0, Name::Soft { .. })
+        matches!(self.0, Name::Soft { .. } | Name::Private(_))
     }
 }
 
@@ -96,6 +126,7 @@ impl fmt::Display for DeviceName {
             Name::Verbs { device, port: Some(port) } => write!(f, "{device}:{port}"),
             Name::Soft { fabric } if fabric == DEFAULT_FABRIC => f.write_str("soft"),
             Name::Soft { fabric } => write!(f, "soft:{fabric}"),
+            Name::Private(_) => f.write_str("soft (private)"),
         }
     }
 }
@@ -114,8 +145,9 @@ pub struct PortOptions {
 ///
 /// Its descriptor becomes readable when there is work, once the port has been armed.
 pub struct Port {
-    name: DeviceName,
     backend: Backend,
+    /// Dropped last, since it may hold a private fabric's directory.
+    name: DeviceName,
 }
 
 enum Backend {
@@ -141,6 +173,11 @@ impl Port {
         match &name.0 {
             Name::Soft { fabric } => {
                 let port = SharedPort::open(fabric, options.guid, &options.pool_memory)?;
+                Ok(Self { name: name.clone(), backend: Backend::Soft(Box::new(port)) })
+            }
+            Name::Private(PrivateFabric(directory)) => {
+                let (guid, memory) = (options.guid, &options.pool_memory);
+                let port = SharedPort::open_in(directory.path(), "private", guid, memory)?;
                 Ok(Self { name: name.clone(), backend: Backend::Soft(Box::new(port)) })
             }
             _ if options.guid.is_some() => Err(Error::new(
