@@ -20,14 +20,12 @@ use rustix::thread::UnshareFlags;
 
 use super::{
     ArpRequest, CAST, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE, Role,
-    ping,
+    is_question_frame, ping, watch_for_question,
 };
 use crate::cli::control::{self, Remote};
 use crate::cli::systemd::Supervisor;
 use crate::cli::up::{Driver, Options};
 use crate::tap::Cidr;
-
-const ARP: [u8; 2] = [0x08, 0x06];
 
 struct TapNodes {
     nodes: [Node; 2],
@@ -94,15 +92,7 @@ impl Node {
         driver.settle()?;
 
         let link = driver.hosted().link_mut().context("the software adapter is gone")?;
-        let address = link.stations().find_map(|station| station.address);
-        let address = address.with_context(|| format!("the link is {}", link.state()))?;
-        let identity = Identity { mac: link.mac(), address, mtu: link.mtu() };
-        let (keep, arp_request) = crossbeam_channel::bounded(1);
-        link.observe(Box::new(move |&envelope, datagram| {
-            if datagram.starts_with(&ARP) && is_question(&datagram[4..]) {
-                drop(keep.try_send((envelope, datagram.to_vec())));
-            }
-        }));
+        let (identity, arp_request) = (Identity::of(link)?, watch_for_question(link));
         let thread = thread::Builder::new().spawn(move || driver.run().map(|()| driver))?;
         // The driver answers only once it has turned the carrier on.
         remote.snapshot().context("the driver did not start")?;
@@ -113,14 +103,6 @@ impl Node {
         self.remote.doorbell.stop();
         self.thread.join().map_err(|_| anyhow!("a node's thread panicked"))?
     }
-}
-
-/// Whether this ARP packet, of either kind, is the first node's search for the second.
-fn is_question(arp: &[u8]) -> bool {
-    etherparse::ArpPacketSlice::from_slice(arp).is_ok_and(|arp| {
-        arp.sender_protocol_addr() == CAST[0].ipv4.octets()
-            && arp.target_protocol_addr() == CAST[1].ipv4.octets()
-    })
 }
 
 impl Nodes for TapNodes {
@@ -144,7 +126,7 @@ impl Nodes for TapNodes {
             let (len, _) = net::recv(&self.sniffer, &mut buffer, RecvFlags::empty())
                 .context("the interface saw no ARP request")?;
             let frame = &buffer[..len];
-            if frame.get(12..14) == Some(&ARP) && is_question(&frame[14..]) {
+            if is_question_frame(frame) {
                 return Ok(ArpRequest { frame: frame.into(), envelope, datagram });
             }
         }
@@ -176,13 +158,10 @@ fn audit(driver: &mut Driver) -> anyhow::Result<Ledger> {
     let start = Instant::now();
     loop {
         driver.hosted().poll();
-        let link = driver.hosted().link().context("the software adapter is gone")?;
-        link.audit().map_err(|why| anyhow!("the audit of the pools failed: {why}"))?;
-        let pools = link.pools();
-        if pools.send.free == pools.send.slots {
-            return Ok(Ledger { pools, counters: link.counters().clone() });
+        if let Some(ledger) = Ledger::of(driver.hosted().link())? {
+            return Ok(ledger);
         }
-        ensure!(start.elapsed() < PATIENCE, "sends have not completed: {:?}", pools.send);
+        ensure!(start.elapsed() < PATIENCE, "the last sends have not completed");
         thread::sleep(Duration::from_millis(1));
     }
 }
