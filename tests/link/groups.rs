@@ -1,0 +1,123 @@
+//! IP multicast.
+
+use ipoib_netstack::report::Resolution;
+use ipoib_netstack::{DropReason, Gid, PKey};
+
+use crate::net::*;
+use crate::packets::*;
+
+fn mgid(group: &str) -> Gid {
+    Gid::for_ip_group(group.parse().unwrap(), PKey::DEFAULT)
+}
+
+#[test]
+fn a_report_joins_and_a_leave_that_nobody_contests_detaches() {
+    for group in ["239.129.2.3", "ff05::1:3"] {
+        let mut net = Net::of(2);
+        net.send(1, &report(guest(1), group, true));
+        assert!(net.group_reaches(0, group, 1));
+        assert!(net.fabric.memberships(net.id(0)).contains(&(mgid(group), 4)), "a send-only join");
+
+        net.run(seconds(20));
+        net.forget();
+        net.send(1, &report(guest(1), group, false));
+        net.run(seconds(1));
+        assert!(!net.made_up(1).is_empty(), "it asks whether anyone else listens");
+        net.send(1, &report(guest(2), group, true));
+        net.run(seconds(10));
+        assert!(net.group_reaches(0, group, 1));
+
+        net.send(1, &report(guest(2), group, false));
+        net.run(seconds(5));
+        assert!(!net.group_reaches(0, group, 1));
+        assert!(net.fabric.group(mgid(group)).is_some(), "another interface may share the port");
+    }
+}
+
+#[test]
+fn a_port_of_our_own_can_leave_groups_whose_listeners_have_gone_silent() {
+    let mut net = Net::empty();
+    net.add(config(|config| config.leave_groups = true));
+    net.send(0, &report(net.mac(0), "239.1.2.3", true));
+    net.run(seconds(255));
+    assert!(net.fabric.group(mgid("239.1.2.3")).is_some());
+    net.run(seconds(10));
+    assert!(net.fabric.group(mgid("239.1.2.3")).is_none());
+}
+
+#[test]
+fn case_17_running_out_of_mlids_spares_unicast_and_heals() {
+    let mut net = Net::of(2);
+    net.fabric.set_mlid_limit(Some(3));
+    net.fabric.take_sa_requests();
+    net.send(1, &report(net.mac(1), "239.1.2.3", true));
+    net.run(seconds(120));
+    let join = net.link(1).groups().find(|group| group.gid == mgid("239.1.2.3")).unwrap().join;
+    assert_eq!(join, Resolution::Refused(0x0100));
+    assert!(join.to_string().contains("multicast LIDs"));
+    let refused = net
+        .fabric
+        .take_sa_requests()
+        .into_iter()
+        .filter(|request| request.status.unwrap().0 == 0x0100);
+    assert!((3..=12).contains(&refused.count()));
+    let peer = net.introduce(0, 1);
+    assert!(net.reaches(0, peer, 1));
+
+    net.fabric.set_mlid_limit(None);
+    net.run(seconds(32));
+    assert!(net.group_reaches(0, "239.1.2.3", 1));
+}
+
+#[test]
+fn case_17_two_groups_can_share_an_mlid() {
+    let mut net = Net::of(2);
+    net.fabric.set_mlid_sharing(true);
+    let groups = ["ff02::1:ff00:1", "ff02::1:ff00:2"];
+    groups.iter().for_each(|group| net.send(1, &report(net.mac(1), group, true)));
+    let [first, second] = groups.map(|group| net.fabric.group(mgid(group)).unwrap().path.lid);
+    assert_eq!(first, second);
+    assert!(groups.iter().all(|group| net.group_reaches(0, group, 1)));
+}
+
+#[test]
+fn case_18_a_group_without_listeners_costs_few_requests() {
+    let mut net = Net::of(2);
+    net.fabric.take_sa_requests();
+    for _ in 0..1000 {
+        net.send(0, &to_group(net.mac(0), "239.9.9.9"));
+        net.run(millis(5));
+    }
+    assert_eq!(net.dropped(0, DropReason::NoListener), 1000);
+    assert!(net.fabric.take_sa_requests().len() <= 5);
+    net.send(1, &report(net.mac(1), "239.9.9.9", true));
+    net.run(seconds(2));
+    assert!(net.group_reaches(0, "239.9.9.9", 1));
+}
+
+#[test]
+fn a_sender_that_has_paused_does_not_use_an_mlid_that_may_have_been_reused() {
+    let mut net = Net::of(2);
+    net.send(1, &report(net.mac(1), "239.1.2.3", true));
+    assert!(net.group_reaches(0, "239.1.2.3", 1));
+    net.fabric.restart_sm_quietly();
+    net.restart(1, config(|_| ()));
+    net.run(seconds(5));
+    net.send(1, &report(net.mac(1), "239.1.2.3", true));
+    assert!(net.group_reaches(0, "239.1.2.3", 1));
+}
+
+#[test]
+fn a_full_group_table_gives_up_senders_first_and_then_counts() {
+    let mut net = Net::empty();
+    net.add(config(|config| config.max_groups = 2));
+    net.add(config(|_| ()));
+    for group in ["239.0.0.1", "239.0.0.2"] {
+        net.send(0, &report(net.mac(0), group, true));
+        assert!(net.group_reaches(1, group, 0));
+    }
+    let before = net.dropped(0, DropReason::GroupLimit);
+    net.send(0, &to_group(net.mac(0), "239.0.0.3"));
+    assert_eq!(net.dropped(0, DropReason::GroupLimit), before + 1);
+    net.assert_all_slots_are_back();
+}

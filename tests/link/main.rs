@@ -1,0 +1,13 @@
+//! `Link` on the in-process fabric, under a manual clock: short stories that never sleep.
+
+mod addresses;
+mod dhcp;
+mod groups;
+mod joins;
+mod mtu;
+mod net;
+mod packets;
+mod probe;
+mod properties;
+mod stations;
+mod subnet_manager;

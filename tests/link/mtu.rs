@@ -1,0 +1,134 @@
+//! Packets at and over the MTU, and offloads.
+
+use std::net::IpAddr;
+
+use ipoib::soft::Partition;
+use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::{DropReason, Mtu, PKey, SendError};
+
+use crate::net::*;
+use crate::packets::*;
+
+fn udp_of(len: usize, v4: bool) -> Vec<u8> {
+    let (from, to, headers): (IpAddr, IpAddr, _) = match v4 {
+        true => (ip(0).into(), ip(1).into(), 28),
+        false => (v6("fd00::1").into(), v6("fd00::2").into(), 48),
+    };
+    udp(from, to, 9, &(0..len - headers).map(|byte| byte as u8).collect::<Vec<_>>())
+}
+
+#[test]
+fn case_21_the_group_sets_the_mtu_whatever_the_port_could_do() {
+    for (group, mtu) in [(Mtu::BYTES_2048, 2044), (Mtu::BYTES_4096, 4092)] {
+        let mut net = Net::empty();
+        net.fabric.add_partition(Partition { mtu: group, ..Partition::new(PKey::DEFAULT) });
+        (0..2).for_each(|_| _ = net.add(config(|_| ())));
+        assert_eq!((net.link(0).port().mtu, net.link(0).mtu()), (Mtu::BYTES_4096, mtu));
+        let peer = net.introduce(0, 1);
+        for packet in [dont_fragment(udp_of(mtu, true)), udp_of(mtu, false)] {
+            net.send(0, &[frame(peer, net.mac(0), &packet), vec![0; 4]].concat());
+            assert_eq!(net.delivered_one(1)[14..], packet);
+        }
+    }
+}
+
+#[test]
+fn case_21_one_byte_more_gets_an_icmp_error() {
+    let mut net = Net::of(2);
+    let peer = net.introduce(0, 1);
+    for (packet, header_len, icmp) in
+        [(dont_fragment(udp_of(2045, true)), 20, [3, 4]), (udp_of(2045, false), 40, [2, 0])]
+    {
+        let frame = frame(peer, net.mac(0), &packet);
+        assert_eq!(net.link(0).send(&frame), Err(SendError::Dropped(DropReason::TooBig)));
+        net.settle();
+        let [error] = &net.made_up(0)[..] else { panic!("one error") };
+        assert_eq!(destination(error), net.mac(0));
+        assert_checksums(&error[14..]);
+        let message = &error[14 + header_len..];
+        assert_eq!((&message[..2], &message[4..8]), (&icmp[..], &2044u32.to_be_bytes()[..]));
+        assert!(packet.starts_with(&message[8..]));
+    }
+    assert_eq!((net.dropped(0, DropReason::TooBig), net.wire().len()), (2, 0));
+}
+
+#[test]
+fn case_21_ipv4_without_df_is_fragmented_even_with_its_checksum_left_to_us() {
+    let mut net = Net::of(2);
+    let peer = net.introduce(0, 1);
+    let packet = udp_of(2045, true);
+    let mut unfinished = frame(peer, net.mac(0), &packet);
+    let pseudo = !checksum(&[&packet[12..20], &[0, 17], &packet[24..26]].concat());
+    unfinished[40..42].copy_from_slice(&pseudo.to_be_bytes());
+    let offload = Offload {
+        flags: Offload::NEEDS_CSUM,
+        csum_start: 34,
+        csum_offset: 6,
+        ..Offload::default()
+    };
+    for (frame, offload) in
+        [(frame(peer, net.mac(0), &packet), Offload::default()), (unfinished, offload)]
+    {
+        net.link(0).send_offloaded(&frame, &offload, &mut 0).unwrap();
+        net.settle();
+        let [first, last] = &net.delivered(1)[..] else { panic!("two fragments") };
+        assert_eq!((&first[20..22], &last[20..22]), (&[0x20, 0][..], &253u16.to_be_bytes()[..]));
+        assert_eq!([&first[34..], &last[34..]].concat(), packet[20..]);
+    }
+}
+
+#[test]
+fn a_frame_of_more_segments_than_slots_is_resumed_and_merged_again() {
+    let mut net = Net::of(2);
+    let peer = net.introduce(0, 1);
+    assert!(net.reaches(0, peer, 1));
+    let data: Vec<u8> = (0..60_000).map(|byte| (byte % 251) as u8).collect();
+    let big = frame(peer, net.mac(0), &tcp(ip(0).into(), ip(1).into(), 1, &data));
+    let offload = Offload { gso_type: Offload::GSO_TCPV4, gso_size: 200, ..Offload::default() };
+    let (mut next_piece, mut received, mut frames, mut waits) = (0, Vec::<u8>::new(), 0, 0);
+    let mut result = Err(SendError::Busy);
+    while received.len() < data.len() && waits < 100 {
+        if result == Err(SendError::Busy) {
+            result = net.link(0).send_offloaded(&big, &offload, &mut next_piece);
+        }
+        let now = net.fabric.now();
+        (0..2).for_each(|node| net.link(node).poll(now));
+        while net.link(1).receive_coalesced(|_, parts| {
+            received.extend(&parts.concat()[54..]);
+            true
+        }) {
+            frames += 1;
+        }
+        waits += 1;
+    }
+    assert_eq!((result, next_piece), (Ok(()), 0));
+    assert!(received == data);
+    assert!(frames < 20, "300 segments came as {frames} frames");
+    assert_eq!(
+        net.link(0)
+            .counters()
+            .drops()
+            .filter(|&(reason, count)| count > 0 && reason != DropReason::OwnEcho)
+            .count(),
+        0
+    );
+}
+
+#[test]
+fn a_damaged_segment_is_never_merged() {
+    let mut net = Net::of(1);
+    let envelope = Stranger::new(9, 9, 0x99).envelope(net.link(0).port().lid, net.address(0));
+    for number in 0..5 {
+        let mut packet = dont_fragment(tcp(ip(9).into(), ip(0).into(), number * 100, &[7; 100]));
+        packet[90] ^= u8::from(number == 2);
+        net.fabric.inject(net.id(0), &envelope, &encapsulated(&packet));
+    }
+    let now = net.fabric.now();
+    net.link(0).poll(now);
+    let mut frames = Vec::new();
+    while net.link(0).receive_coalesced(|offload, parts| {
+        frames.push((parts.concat().len() - 54, offload.needs_checksum()));
+        true
+    }) {}
+    assert_eq!(frames, [(200, true), (100, false), (200, true)], "the host checks that one itself");
+}
