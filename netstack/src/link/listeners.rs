@@ -30,9 +30,13 @@ const LAST_CALL: Duration = Duration::from_secs(4);
 pub const QUERIER_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0xfdff, 0xffff, 0xffff, 0xff00);
 const QUERIER_V4: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 254);
 
-/// A snooping bridge sends all multicast to a querier only if its source is not zero, and a host
-/// with reverse-path filtering hears only the one whose source is.
-const QUERIES: [(IpAddr, IpAddr); 3] = [
+/// The source and destination of each message in a round. The first two tell a snooping bridge to
+/// send us all multicast, whoever wins the election. The rest are queries: an older bridge does the
+/// same for a querier, but only if its source is not zero, and a host with reverse-path filtering
+/// hears only the one whose source is.
+const QUERIES: [(IpAddr, IpAddr); 5] = [
+    (IpAddr::V4(QUERIER_V4), IpAddr::V4(membership::ALL_SNOOPERS_V4)),
+    (IpAddr::V6(QUERIER_V6), IpAddr::V6(membership::ALL_SNOOPERS_V6)),
     (IpAddr::V4(QUERIER_V4), IpAddr::V4(ALL_HOSTS)),
     (IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V4(ALL_HOSTS)),
     (IpAddr::V6(QUERIER_V6), IpAddr::V6(notices::ALL_NODES)),
@@ -99,7 +103,13 @@ impl<A: Adapter + Management> Link<A> {
             let (source, all) = QUERIES[self.querier.sent % QUERIES.len()];
             let ether_type = if source.is_ipv4() { ether_type::IPV4 } else { ether_type::IPV6 };
             let millis = RESPONSE_TIME.total_millis() as u32;
-            let query = |out: &mut [u8]| membership::emit_query(out, source, None, millis);
+            let query = |out: &mut [u8]| match all {
+                IpAddr::V4(membership::ALL_SNOOPERS_V4)
+                | IpAddr::V6(membership::ALL_SNOOPERS_V6) => {
+                    membership::emit_router_advertisement(out, source)
+                }
+                _ => membership::emit_query(out, source, None, millis),
+            };
             if self.partition(partition).state.is_up()
                 && !self.notify(partition, MacAddress::for_ip_group(all), ether_type, query)
             {

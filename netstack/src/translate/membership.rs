@@ -13,6 +13,11 @@ const IGMP_QUERY: u8 = 0x11;
 const ALL_SYSTEMS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
 const ROBUSTNESS: u8 = 2;
 const QUERY_INTERVAL_SECONDS: u8 = 125;
+/// That of an MLDv2 query.
+const LONGEST_BODY: usize = 28;
+
+pub const ALL_SNOOPERS_V4: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 106);
+pub const ALL_SNOOPERS_V6: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x6a);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -158,36 +163,58 @@ fn response_code(value: u32, mantissa_bits: u32) -> u16 {
 }
 
 fn igmp_query(buf: &mut [u8], source: Ipv4Addr, group: Option<Ipv4Addr>, ms: u32) -> usize {
-    const ROUTER_ALERT: [u8; 4] = [0x94, 4, 0, 0];
-    const BODY: usize = v4::HEADER_LEN + ROUTER_ALERT.len();
-
-    let mut packet = [0; BODY + 12];
-    let ends = (source, group.unwrap_or(ALL_SYSTEMS));
-    ip::emit_v4(&mut packet, ends, protocol::IGMP, 1, ROUTER_ALERT.len());
-    put(&mut packet, v4::HEADER_LEN, &ROUTER_ALERT);
-    let (header, body) = packet.split_at_mut(BODY);
-    checksum::set_ipv4(header);
-    put(body, 0, &[IGMP_QUERY, response_code((ms / 100).max(1), 4) as u8]);
-    put(body, 4, &group.unwrap_or(Ipv4Addr::UNSPECIFIED).octets());
-    put(body, 8, &[ROBUSTNESS, QUERY_INTERVAL_SECONDS]);
-    checksum::set(body, 2, 0, VALID);
-    emit_into(buf, &packet)
+    let mut body = [0; 12];
+    put(&mut body, 0, &[IGMP_QUERY, response_code((ms / 100).max(1), 4) as u8]);
+    put(&mut body, 4, &group.unwrap_or(Ipv4Addr::UNSPECIFIED).octets());
+    put(&mut body, 8, &[ROBUSTNESS, QUERY_INTERVAL_SECONDS]);
+    emit_igmp(buf, (source, group.unwrap_or(ALL_SYSTEMS)), &body)
 }
 
 fn mld_query(buf: &mut [u8], source: Ipv6Addr, group: Option<Ipv6Addr>, ms: u32) -> usize {
-    const ROUTER_ALERT: [u8; 8] = [protocol::ICMPV6, 0, 5, 2, 0, 0, 1, 0];
-    const BODY: usize = v6::HEADER_LEN + ROUTER_ALERT.len();
-
-    let mut packet = [0; BODY + 28];
-    let ends = (source, group.unwrap_or(ALL_NODES));
-    ip::emit_v6(&mut packet, ends, protocol::HOP_BY_HOP, 1);
-    put(&mut packet, v6::HEADER_LEN, &ROUTER_ALERT);
-    let mut query = Icmpv6Packet::new_unchecked(&mut packet[BODY..]);
+    let mut body = [0; LONGEST_BODY];
+    let mut query = Icmpv6Packet::new_unchecked(&mut body[..]);
     query.set_msg_type(Icmpv6Message::MldQuery);
     query.set_max_resp_code(response_code(ms, 12));
     query.set_mcast_addr(group.unwrap_or(Ipv6Addr::UNSPECIFIED));
     query.set_qrv(ROBUSTNESS);
     query.set_qqic(QUERY_INTERVAL_SECONDS);
+    emit_mld(buf, (source, group.unwrap_or(ALL_NODES)), &body)
+}
+
+/// Writes a multicast router advertisement (RFC 4286 §3.2), which asks bridges for every group.
+pub fn emit_router_advertisement(buf: &mut [u8], source: IpAddr) -> usize {
+    const IGMP_TYPE: u8 = 0x30;
+    const ICMPV6_TYPE: u8 = 151;
+
+    let body =
+        |kind| [kind, QUERY_INTERVAL_SECONDS, 0, 0, 0, QUERY_INTERVAL_SECONDS, 0, ROBUSTNESS];
+    match source {
+        IpAddr::V4(source) => emit_igmp(buf, (source, ALL_SNOOPERS_V4), &body(IGMP_TYPE)),
+        IpAddr::V6(source) => emit_mld(buf, (source, ALL_SNOOPERS_V6), &body(ICMPV6_TYPE)),
+    }
+}
+
+fn emit_igmp(buf: &mut [u8], ends: (Ipv4Addr, Ipv4Addr), body: &[u8]) -> usize {
+    const ROUTER_ALERT: [u8; 4] = [0x94, 4, 0, 0];
+    const BODY: usize = v4::HEADER_LEN + ROUTER_ALERT.len();
+
+    let packet = &mut [0; BODY + LONGEST_BODY][..BODY + body.len()];
+    ip::emit_v4(packet, ends, protocol::IGMP, 1, ROUTER_ALERT.len());
+    put(packet, v4::HEADER_LEN, &ROUTER_ALERT);
+    put(packet, BODY, body);
+    checksum::set_ipv4(&mut packet[..BODY]);
+    checksum::set(&mut packet[BODY..], 2, 0, VALID);
+    emit_into(buf, packet)
+}
+
+fn emit_mld(buf: &mut [u8], ends: (Ipv6Addr, Ipv6Addr), body: &[u8]) -> usize {
+    const ROUTER_ALERT: [u8; 8] = [protocol::ICMPV6, 0, 5, 2, 0, 0, 1, 0];
+    const BODY: usize = v6::HEADER_LEN + ROUTER_ALERT.len();
+
+    let packet = &mut [0; BODY + LONGEST_BODY][..BODY + body.len()];
+    ip::emit_v6(packet, ends, protocol::HOP_BY_HOP, 1);
+    put(packet, v6::HEADER_LEN, &ROUTER_ALERT);
+    put(packet, BODY, body);
     finish_icmpv6(&mut packet[BODY..], ends);
-    emit_into(buf, &packet)
+    emit_into(buf, packet)
 }

@@ -86,3 +86,20 @@ fn long_response_times_are_in_floating_point() {
         assert_eq!(query("fe80::1", "", ms)[52..54], code.to_be_bytes(), "{ms}");
     }
 }
+
+/// RFC 4286 §3.2 and §3.3: type, interval, checksum, query interval and robustness, for one hop.
+#[test]
+fn router_advertisements_go_to_all_snoopers() {
+    let advertisement = |source: &str| {
+        emitted(|slot| membership::emit_router_advertisement(slot, source.parse().unwrap()))
+    };
+    let igmp = advertisement("10.0.0.1");
+    assert_eq!(igmp[8..10], [1, 2]);
+    assert_eq!(igmp[16..], hex("e000006a 94040000 307d cf03 007d 0002"));
+    assert_sealed(&igmp);
+    let mld = advertisement("fe80::1");
+    assert_eq!(mld[4..8], [0, 16, 0, 1]);
+    assert_eq!(mld[24..50], hex("ff020000 00000000 00000000 0000006a 3a00 0502 0000 0100 977d"));
+    assert_eq!(mld[52..], hex("007d 0002"));
+    assert_sealed(&mld);
+}
