@@ -1,6 +1,7 @@
 //! `Link` on the in-process fabric, under a manual clock: short stories that never sleep.
 
 mod addresses;
+mod bridging;
 mod dhcp;
 mod groups;
 mod joins;

@@ -129,18 +129,25 @@ impl<A: Adapter + Management> Link<A> {
         Some(id)
     }
 
-    /// A station has used `ip` as its own in ARP or ND.
-    pub(super) fn learn_address(&mut self, station: StationId, ip: IpAddr) {
+    /// A station has used `ip` as its own in ARP or ND, in a frame for `to`.
+    pub(super) fn learn_address(&mut self, station: StationId, ip: IpAddr, to: MacAddress) {
         let Some(id) = self.remember_address(station, ip) else { return };
+        let is_news = to == self.driver_mac() && self.stations[station].sources.confirm(ip);
         let address = &mut self.addresses[id];
-        match address.task {
-            Task::Probe => address.task = Task::None,
-            Task::ProbeThenAnnounce => {
-                address.begin(Task::Announce, self.now);
-                self.timers.addresses.no_later_than(self.now);
-            }
-            Task::None | Task::Announce => {}
+        if is_news || address.task == Task::ProbeThenAnnounce {
+            address.begin(Task::Announce, self.now);
+            self.timers.addresses.no_later_than(self.now);
+        } else if address.task == Task::Probe {
+            address.task = Task::None;
         }
+    }
+
+    /// Whether `ip` could be the station's, and is not one that the caller has had announced.
+    pub(super) fn needs_introduction(&self, station: StationId, ip: IpAddr) -> bool {
+        let known = self.addresses.find((self.stations[station].partition, ip));
+        !self.config.replaying
+            && can_be_owned(ip)
+            && known.is_none_or(|id| !self.addresses[id].is_configured)
     }
 
     /// A peer has used `ip` as its own.
@@ -215,7 +222,7 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// Asks the Ethernet side who has `ip`. Returns false if there was no slot.
-    fn ask_station(&mut self, station: StationId, ip: IpAddr) -> bool {
+    pub(super) fn ask_station(&mut self, station: StationId, ip: IpAddr) -> bool {
         let (from, to) = (self.driver_mac(), self.stations[station].mac);
         let partition = self.stations[station].partition;
         match ip {

@@ -199,6 +199,9 @@ impl<A: Adapter + Management> Link<A> {
             true => Target::Broadcast,
             false => Target::Unicast,
         };
+        if !origin.is_made_up {
+            self.notice_source(origin.station, ip.source);
+        }
         let instead = match ip.kind {
             Kind::Plain => None,
             Kind::Discovery => self.convert_discovery(origin, packet, ip)?,
@@ -251,7 +254,7 @@ impl<A: Adapter + Management> Link<A> {
             Arp::<MacAddress>::parse(&self.dma.send.bytes(&packet.slot)[packet.bytes()])?;
         let (address, station) = self.claimant(origin, sender)?;
         if let Some(station) = station {
-            self.learn_address(station, sender_ip.into());
+            self.learn_address(station, sender_ip.into(), origin.destination);
         }
         let target = match operation {
             arp::REQUEST => None,
@@ -290,7 +293,7 @@ impl<A: Adapter + Management> Link<A> {
             if let Some(is_router) = summary.is_router {
                 self.stations[station].is_router = is_router;
             }
-            self.learn_address(station, own_ip);
+            self.learn_address(station, own_ip, origin.destination);
         }
         let other_mac = if is_advertisement { source } else { target };
         let other_address = other_mac.and_then(|mac| self.mentioned(origin.partition, mac));

@@ -3,6 +3,7 @@
 use smoltcp::time::{Duration, Instant};
 
 use super::Link;
+use super::introductions::Sources;
 use super::partitions::PartitionId;
 use super::queues::QueueId;
 use super::table::{Cursor, Id, Keyed};
@@ -36,13 +37,23 @@ pub struct Station {
     /// Announcing a router without the flag would make its neighbours drop their routes.
     pub is_router: bool,
     pub last_heard: Instant,
+    pub sources: Sources,
     probes: u8,
 }
 
 impl Station {
     pub fn new(partition: PartitionId, mac: MacAddress, now: Instant) -> Self {
         let (has_had_queue, is_router) = (false, false);
-        Self { partition, mac, queue: None, has_had_queue, is_router, last_heard: now, probes: 0 }
+        Self {
+            partition,
+            mac,
+            queue: None,
+            has_had_queue,
+            is_router,
+            last_heard: now,
+            sources: Sources::default(),
+            probes: 0,
+        }
     }
 }
 
