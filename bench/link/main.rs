@@ -14,11 +14,16 @@ const RUN_TIME: Duration = Duration::from_secs(2);
 /// Starts this program again as the other end, on a fabric that only the two share.
 fn spawn_peer(mode: &str, fabric: &str) -> Child {
     let program = std::env::current_exe().expect("the program's path");
-    Command::new(program).args([mode, fabric]).stdin(Stdio::null()).spawn().expect("a second process")
+    Command::new(program)
+        .args([mode, fabric])
+        .stdin(Stdio::null())
+        .spawn()
+        .expect("a second process")
 }
 
 fn main() -> ExitCode {
-    let arguments: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let arguments: Vec<String> =
+        std::env::args().skip(1).filter(|word| word != "--bench").collect();
     let words: Vec<&str> = arguments.iter().map(String::as_str).collect();
     let number = |word: &str| word.parse::<usize>().expect(USAGE);
     let fabric = format!("soft:bench-{}", std::process::id());
@@ -28,7 +33,9 @@ fn main() -> ExitCode {
         ["tcp"] => tcp::receive(&fabric),
         ["tcp-sender", fabric] => tcp::send(fabric),
         ["scale", peers, groups] => scale::run(number(peers), number(groups), 2_000_000),
-        ["scale", peers, groups, packets] => scale::run(number(peers), number(groups), number(packets)),
+        ["scale", peers, groups, packets] => {
+            scale::run(number(peers), number(groups), number(packets))
+        }
         [] => println!("{USAGE}; `make bench` runs them all"),
         _ => {
             eprintln!("{USAGE}");

@@ -49,7 +49,9 @@ pub fn send(fabric: &str) {
     while start.elapsed() < 5 * RUN_TIME {
         hosted.poll();
         let link = hosted.link_mut().expect("a link");
-        while let Some(peer) = link.receive(|frame| (frame[12..14] == [8, 6]).then(|| source_of(frame))) {
+        while let Some(peer) =
+            link.receive(|frame| (frame[12..14] == [8, 6]).then(|| source_of(frame)))
+        {
             data = peer.map(|peer| frame(peer, link.mac(), 0x0800, &udp())).or(data);
         }
         if let Some(data) = &data {

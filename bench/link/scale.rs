@@ -31,7 +31,8 @@ impl Rig {
             link.poll(fabric.now());
         }
         let own = link.stations().find_map(|station| station.address).expect("a queue pair");
-        let broadcast = link.partitions().find_map(|partition| partition.broadcast).expect("a join");
+        let broadcast =
+            link.partitions().find_map(|partition| partition.broadcast).expect("a join");
         let envelope = Envelope {
             source_qpn: Qpn::new(0x48),
             destination_lid: link.port().lid,

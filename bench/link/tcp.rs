@@ -35,7 +35,10 @@ pub fn receive(fabric: &str) {
             start.get_or_insert_with(Instant::now);
             bytes += socket.recv(|data| (data.len(), data.len())).expect("an open socket");
         }
-        assert!(start.is_some() || sender.try_wait().is_ok_and(|status| status.is_none()), "the sender has ended");
+        assert!(
+            start.is_some() || sender.try_wait().is_ok_and(|status| status.is_none()),
+            "the sender has ended"
+        );
         interface.wait(&sockets, TURN).expect("a descriptor to wait on");
     }
     let seconds = start.map_or(f64::NAN, |start| start.elapsed().as_secs_f64());
@@ -47,7 +50,10 @@ pub fn receive(fabric: &str) {
 pub fn send(fabric: &str) {
     let ((mut interface, mut sockets, handle), start) = (open(fabric, 1), Instant::now());
     let receiver = (IpAddress::v4(10, 0, 0, 2), PORT);
-    sockets.get_mut::<Socket>(handle).connect(interface.context(), receiver, PORT).expect("a new socket");
+    sockets
+        .get_mut::<Socket>(handle)
+        .connect(interface.context(), receiver, PORT)
+        .expect("a new socket");
     while start.elapsed() < 5 * RUN_TIME {
         interface.poll(&mut sockets).expect("a working link");
         let socket = sockets.get_mut::<Socket>(handle);
