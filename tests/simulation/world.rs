@@ -259,6 +259,10 @@ impl<'a> World<'a> {
         }
         for (by, note) in &self.heard {
             let [from, here] = [note.from, *by].map(|host| self.places[usize::from(host)]);
+            // An adapter that loses writes shows old datagrams again, and those can be anyone's.
+            if self.nodes[here.node].may_fail {
+                continue;
+            }
             let is_unicast = matches!(note.flow, Flow::Unicast4 | Flow::Unicast6);
             assert!(!is_unicast || note.to == *by, "host {by} heard {note:?}");
             // A link that follows P_Key index 0 goes wherever the subnet manager puts it.
