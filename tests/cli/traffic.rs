@@ -4,9 +4,11 @@ use std::io::{Read, Write};
 use std::net::{
     IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket,
 };
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::net::sockopt;
+use rustix::process::Signal;
 
 use crate::node::Host;
 use crate::process::{PATIENCE, wait_until};
@@ -32,6 +34,52 @@ fn a_partition_with_mtu_4096_gives_4092() {
 #[test]
 fn busy_polling_carries_everything_too() {
     sandboxed(&[], || carry_everything("--busy-poll 1ms", "", 2044));
+}
+
+#[test]
+fn a_stopped_or_killed_node_under_load_harms_no_other() {
+    sandboxed(&[], || {
+        let [busy, steady, victim] = [1, 2, 3].map(Host::new);
+        let (_others, mut driver) = ([busy.up(""), steady.up("")], victim.up(""));
+        busy.ping(victim.ipv4(), "");
+        // Broadcasts keep the victim's ring full even once its address no longer resolves.
+        let socket = Arc::new(busy.within(|| UdpSocket::bind((busy.ipv4(), 0)).unwrap()));
+        socket.set_broadcast(true).unwrap();
+        let flood = Arc::downgrade(&socket);
+        std::thread::spawn(move || {
+            while let Some(socket) = flood.upgrade() {
+                for to in [Ipv4Addr::BROADCAST].into_iter().chain([victim.ipv4(); 20]) {
+                    let _ = socket.send_to(&[0; 2000], (to, 9));
+                }
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        });
+        let others_work = || {
+            transfer(busy, steady, steady.ipv4().into());
+            transfer(steady, busy, busy.ipv6().into());
+        };
+
+        driver.signal(Signal::STOP);
+        others_work();
+        wait_until("the sender gives up on the stopped node", || {
+            busy.status()["adapter_counters"]["drop_peer_stalled"].as_u64() > Some(0)
+        });
+        others_work();
+        driver.signal(Signal::CONT);
+        transfer(busy, victim, victim.ipv4().into());
+
+        driver.signal(Signal::KILL);
+        others_work();
+        driver.wait();
+        let _driver = victim.up("");
+        transfer(busy, victim, victim.ipv4().into());
+
+        drop(socket);
+        for host in [busy, steady] {
+            wait_until("every send slot is back", || host.status()["pools"]["send"]["free"] == 512);
+            assert!(host.status()["first_error"].is_null());
+        }
+    });
 }
 
 fn carry_everything(two: &str, third: &str, mtu: usize) {
