@@ -1,6 +1,7 @@
 //! A link on an operating system: with a clock, a descriptor to sleep on, and a way back after the
 //! adapter has been removed.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -28,7 +29,7 @@ pub struct Hosted {
     config: Config,
     mac: MacAddress,
     mtu: usize,
-    addresses: Vec<IpAddr>,
+    addresses: BTreeSet<IpAddr>,
     is_router: bool,
     clock: Clock,
     /// Holds the present port's descriptor, so that the caller's stays the same.
@@ -61,7 +62,7 @@ impl Hosted {
             device,
             options,
             config,
-            addresses: Vec::new(),
+            addresses: BTreeSet::new(),
             is_router: false,
             clock,
             epoll,
@@ -171,12 +172,13 @@ impl Hosted {
 
     /// Sets the addresses that this link and its successors announce, up to `max_addresses`.
     pub fn set_addresses(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
-        let addresses: Vec<_> = addresses.into_iter().take(self.config.max_addresses).collect();
+        let addresses: BTreeSet<_> =
+            addresses.into_iter().take(self.config.max_addresses).collect();
         if let Some(link) = &mut self.link {
-            for &old in self.addresses.iter().filter(|old| !addresses.contains(old)) {
+            for &old in self.addresses.difference(&addresses) {
                 link.remove_address(old);
             }
-            for &new in addresses.iter().filter(|new| !self.addresses.contains(new)) {
+            for &new in addresses.difference(&self.addresses) {
                 link.add_address(new);
             }
         }

@@ -36,6 +36,7 @@ pub struct Interface {
 pub struct Description {
     pub interface: Interface,
     pub mac: Option<MacAddress>,
+    pub mtu: usize,
     /// Whether it is a port of a bridge or the like.
     pub is_enslaved: bool,
     pub is_bridge: bool,
@@ -178,6 +179,7 @@ fn parse_link(body: &[u8]) -> Option<Description> {
     Some(Description {
         interface: Interface { index: u32_at(body, 4)? },
         mac: find(all, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).map(MacAddress::new),
+        mtu: u32_at(find(all, libc::IFLA_MTU)?, 0)? as usize,
         is_enslaved: find(info, libc::IFLA_INFO_SLAVE_KIND).is_some_and(|kind| text(kind) != "vrf"),
         is_bridge: kind == "bridge",
         is_persistent_tap: kind == "tun"

@@ -16,6 +16,7 @@ const MAX_ADDRESSES: usize = 1024;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HostView {
     pub addresses: Vec<AssignedAddress>,
+    pub mtu: usize,
     pub forwards_ipv6: bool,
     /// Where the host takes frames for these addresses. A bridge port takes none of its own.
     pub mac: Option<MacAddress>,
@@ -44,6 +45,7 @@ impl Monitor {
         let Some(description) = self.interface.describe()? else { return Ok(HostView::default()) };
         Ok(HostView {
             addresses: self.interface.addresses(MAX_ADDRESSES)?,
+            mtu: description.mtu,
             forwards_ipv6: self.interface.forwards_ipv6(),
             mac: description.mac.filter(|_| !description.is_enslaved),
         })

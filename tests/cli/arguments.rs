@@ -12,6 +12,7 @@ fn each_bad_argument_gets_one_error_that_says_what_was_expected() {
         ("--address ff02::1/64", &["unicast"]),
         ("--mac 01:00:5e:00:00:01", &["unicast"]),
         ("--mac 02:00", &["six hex pairs"]),
+        ("--mtu 65520", &["68 to 4092"]),
         ("--guid 0x1", &["--device soft"]),
         ("--device soft:../up", &["fabric's name"]),
         ("--client-id other", &["mellanox"]),

@@ -8,7 +8,7 @@ use crate::process::{assert_fails, run};
 const VERSION_0_1: &str = include_str!("fixtures/config-0.1.toml");
 const VERSION_0_1_AS_FLAGS: &str = "fabric0 --device soft:lab --pkey 7fff \
     --address 192.0.2.10/24 --address 2001:db8::a/64 --mac 02:00:5e:10:00:ab \
-    --guid f452:1403:00a1:b2c1 --client-id mellanox --leave-groups --persist --max-stations 64 \
+    --mtu 1500 --guid f452:1403:00a1:b2c1 --client-id mellanox --leave-groups --persist --max-stations 64 \
     --station-idle 600s --user nobody --capture /var/log/ipoib/trace.pcap --metrics [::1]:9617 \
     --pool-memory hugepages --no-offload=false --busy-poll 50us --vlan 100=8001 --vlan 200=80ab";
 

@@ -8,7 +8,8 @@ use crate::sandbox::{AS_NOBODY, Need, sandboxed, set_tun_mode};
 fn the_interface_has_its_settings_and_goes_with_the_driver() {
     sandboxed(&[], || {
         let host = Host::new(1);
-        let driver = host.up("--mac 02:00:5e:10:00:01");
+        let driver = host.up("--mac 02:00:5e:10:00:01 --mtu 1500");
+        assert_eq!([&host.link()["mtu"], &host.status()["mtu"]], [1500; 2]);
         assert_eq!(host.link()["address"], "02:00:5e:10:00:01");
         let addresses = host.run("ip address show ib0");
         for address in ["192.0.2.1/24 brd 192.0.2.255", "2001:db8::1/64"] {
@@ -152,6 +153,8 @@ fn a_bridged_guest_is_reached_again_after_a_restart() {
             let link = hypervisor.link();
             assert_eq!(link["master"], "br0");
             assert_eq!(link["linkinfo"]["info_slave_data"]["multicast_router"], 2);
+            // A silent guest is otherwise found only when the peer's entry expires, in up to a minute.
+            peer.run("ip neighbour flush all");
             for address in guest.addresses() {
                 let line = peer.here(&format!("ping -c 1 -W 1 {address}"));
                 wait_until("the guest answers", || succeeds(&line));

@@ -18,7 +18,6 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn take(
         name: &InterfaceName,
-        mtu: usize,
         hosted: &Hosted,
         pump: &Pump,
         host: &HostView,
@@ -40,7 +39,7 @@ impl Snapshot {
             pid: std::process::id(),
             state: hosted.state().into(),
             mac: hosted.mac().to_string(),
-            mtu,
+            mtu: host.mtu,
             offload: pump.tap().has_offload(),
             addresses: host.addresses.iter().map(|assigned| assigned.cidr.to_string()).collect(),
             counters: (totals.chain([("adapter_reopens", hosted.reopens())]))

@@ -39,6 +39,7 @@ const KEYS: &[(&str, Setter)] = &[
     ("pkey", option!(pkey, hexadecimal::<ipoib_netstack::PKey>)),
     ("address", option!(address, list)),
     ("mac", option!(mac, |value| parsed_by(value, options::parse_mac))),
+    ("mtu", option!(mtu, |value| parsed_by(value, options::parse_mtu))),
     ("guid", option!(guid, hexadecimal::<ipoib_netstack::Guid>)),
     ("client-id", option!(client_id, parsed::<ipoib_netstack::ClientId>)),
     ("vlan", option!(vlan, vlans)),
@@ -225,6 +226,7 @@ pub fn render(options: &Options) -> String {
     fn text(value: impl Display) -> toml::Value {
         value.to_string().into()
     }
+    let number = |number: usize| toml::Value::from(number as i64);
     let array = |items: Vec<toml::Value>| (!items.is_empty()).then(|| items.into());
     let vlans = options.vlan.iter().map(|vlan| text(format!("{}={}", vlan.id, vlan.pkey)));
     let settings = [
@@ -233,13 +235,14 @@ pub fn render(options: &Options) -> String {
         ("pkey", options.pkey.map(text)),
         ("address", array(options.address.iter().map(text).collect())),
         ("mac", options.mac.map(text)),
+        ("mtu", options.mtu.map(number)),
         ("guid", options.guid.map(text)),
         ("client-id", options.client_id.map(text)),
         ("vlan", array(vlans.collect())),
         ("leave-groups", options.leave_groups.map(Into::into)),
         ("bridge", options.bridge.as_ref().map(text)),
         ("persist", options.persist.map(Into::into)),
-        ("max-stations", options.max_stations.map(|count| (count as i64).into())),
+        ("max-stations", options.max_stations.map(number)),
         ("station-idle", options.station_idle.map(humantime::format_duration).map(text)),
         ("user", options.user.as_ref().map(text)),
         ("capture", options.capture.as_deref().map(Path::display).map(text)),

@@ -33,6 +33,7 @@ pub struct Driver {
     host: HostView,
     /// The MTU that the interface was last given, or should have been.
     mtu: usize,
+    is_mtu_fixed: bool,
     /// The state that the carrier and the supervisor last followed, and since when.
     followed: Option<(LinkState, Instant)>,
     capture: Option<Capture>,
@@ -49,13 +50,18 @@ impl Driver {
         hosted.set_addresses(options.address.iter().map(|cidr| cidr.address));
 
         let tap = Tap::create(&name, options.tap_options())?;
-        let (interface, mac, mtu) = (tap.interface(), hosted.mac(), hosted.mtu());
+        let (interface, mac) = (tap.interface(), hosted.mac());
+        let mtu = options.mtu.unwrap_or(hosted.mtu());
         (interface.set_mac(mac).and_then(|()| interface.set_mtu(mtu)))
             .and_then(|()| interface.set_up())
             .with_context(|| format!("cannot configure {name}, which takes CAP_NET_ADMIN"))?;
         for &cidr in &options.address {
             interface.add_address(cidr).with_context(|| {
-                let hint = if cidr.address.is_ipv6() { " (is IPv6 disabled?)" } else { "" };
+                let hint = if cidr.address.is_ipv6() {
+                    " (is IPv6 disabled, or the MTU under 1280?)"
+                } else {
+                    ""
+                };
                 format!("cannot give {name} the address {cidr}{hint}")
             })?;
         }
@@ -73,6 +79,7 @@ impl Driver {
             busy_poll: options.busy_poll.unwrap_or_default(),
             host: HostView::default(),
             mtu,
+            is_mtu_fixed: options.mtu.is_some(),
             followed: None,
             capture: None,
         })
@@ -225,7 +232,7 @@ impl Driver {
     /// A VLAN device cannot exceed its parent's MTU, so the interface takes the largest of any
     /// partition. The link tells senders of a smaller one with ICMP.
     fn follow_mtu(&mut self) {
-        let Some(link) = self.hosted.link() else { return };
+        let Some(link) = self.hosted.link().filter(|_| !self.is_mtu_fixed) else { return };
         let groups = link.partitions().filter_map(|partition| partition.broadcast);
         let Some(largest) = groups.map(|group| group.mtu.bytes() - ENCAPSULATION_LEN).max() else {
             return;
@@ -241,8 +248,8 @@ impl Driver {
         match self.interface().set_mtu(largest) {
             Ok(()) => log::debug!("{name}: MTU {largest}"),
             Err(error) => log::warn!(
-                "{name}: cannot change the MTU to {largest}: {error}; traffic still passes, and \
-                 `ip link set {name} mtu {largest}` mends it"
+                "{name}: cannot change the MTU to {largest}: {error}; traffic still passes, but run \
+                 `ip link set {name} mtu {largest}`, and next time give --mtu {largest}"
             ),
         }
     }
@@ -258,7 +265,7 @@ impl Driver {
         }
     }
 
-    fn follow_host(&mut self, host: HostView) {
+    pub fn follow_host(&mut self, host: HostView) {
         // Under another MAC the host is a station like any guest, and the link learns of it so.
         let is_ours = host.mac == Some(self.hosted.mac());
         let usable = host.addresses.iter().filter(|assigned| is_ours && !assigned.is_tentative);
@@ -275,7 +282,7 @@ impl Driver {
 
     fn snapshot(&self) -> Snapshot {
         let capture = self.capture.as_ref().map(Capture::report);
-        Snapshot::take(&self.name, self.mtu, &self.hosted, &self.pump, &self.host, capture)
+        Snapshot::take(&self.name, &self.hosted, &self.pump, &self.host, capture)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The settings of `ipoib up`. A configuration file has the same ones under the same names.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +12,9 @@ use ipoib_netstack::{ClientId, Config, Guid, MacAddress, PKey, Vlan};
 use crate::cli::UsageError;
 use crate::tap::{Cidr, InterfaceName, TapOptions};
 
-const MOST_STATIONS: usize = 65_536;
+const STATIONS: RangeInclusive<usize> = 1..=65_536;
+/// From the least of IPv4 to the most of IPoIB's datagram mode.
+const MTUS: RangeInclusive<usize> = 68..=4092;
 const LONGEST_DURATION: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 /// What is not given is `None` or empty, so that one source can fill the gaps of another.
@@ -33,6 +36,9 @@ pub struct Options {
     /// The interface's Ethernet address [default: derived from the GUID and P_Key]
     #[arg(long, value_parser = parse_mac)]
     pub mac: Option<MacAddress>,
+    /// Fix the interface's MTU [default: follow the broadcast group]
+    #[arg(long, value_name = "BYTES", value_parser = parse_mtu)]
+    pub mtu: Option<usize>,
     /// The port's GUID, on a software fabric only
     #[arg(long)]
     pub guid: Option<Guid>,
@@ -92,6 +98,7 @@ impl Options {
             pkey: self.pkey.or(other.pkey),
             address: if self.address.is_empty() { other.address } else { self.address },
             mac: self.mac.or(other.mac),
+            mtu: self.mtu.or(other.mtu),
             guid: self.guid.or(other.guid),
             client_id: self.client_id.or(other.client_id),
             vlan: if self.vlan.is_empty() { other.vlan } else { self.vlan },
@@ -164,10 +171,19 @@ pub fn parse_mac(text: &str) -> Result<MacAddress, String> {
     }
 }
 
+pub fn parse_mtu(text: &str) -> Result<usize, String> {
+    parse_within(text, "an MTU", MTUS)
+}
+
 pub fn parse_stations(text: &str) -> Result<usize, String> {
-    (text.trim().parse().ok().filter(|count| (1..=MOST_STATIONS).contains(count))).ok_or_else(
-        || format!("`{text}` is not a number of stations; expected 1 to {MOST_STATIONS}"),
-    )
+    parse_within(text, "a number of stations", STATIONS)
+}
+
+fn parse_within(text: &str, what: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
+    let number = text.trim().parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| {
+        format!("`{text}` is not {what}; expected {} to {}", range.start(), range.end())
+    })
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
