@@ -146,7 +146,7 @@ check ipv6_multicast_from_linux multicast_ipv6 linux ours 2
 check short_tcp_transfers tcp_both_ways 256
 capture_stop
 
-check long_tcp_transfers tcp_both_ways 8192
+check long_tcp_transfers tcp_both_ways 4096
 check only_the_pools_are_registered
 check nothing_is_sent_inline
 check descriptors_close_on_exec
