@@ -177,11 +177,12 @@ fn unsuitable_kind(metadata: &Metadata) -> Option<&'static str> {
 fn open_or_create(path: &Path) -> io::Result<(File, bool)> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
-    match options.open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            Ok((options.create_new(true).open(path)?, true))
+    match options.clone().create_new(true).open(path) {
+        // Only with O_CREAT does fs.protected_regular refuse a file that another user has planted.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            Ok((options.create(true).open(path)?, false))
         }
-        existing => Ok((existing?, false)),
+        new => Ok((new?, true)),
     }
 }
 
