@@ -106,13 +106,29 @@ fn each_state_of_the_port_has_its_reason() {
 
     net.fabric.set_sa_state(SaState::Dead);
     net.fabric.set_port_state(net.id(0), PortState::Active);
-    net.run(seconds(2));
+    net.run(seconds(4));
     assert_eq!(net.down_reason(0).name(), "sa_silent");
 
     net.fabric.set_sa_state(SaState::Serving);
     net.run(seconds(4));
     assert_eq!(net.address(0), address, "peers' caches still hold");
     assert!(net.reaches(1, peer, 0));
+}
+
+#[test]
+fn one_lost_request_does_not_change_the_reason() {
+    let mut net = Net::empty();
+    net.fabric.set_sa_state(SaState::Silent);
+    let node = net.add_on(member_of(&[0xffff, 0x8123]), config(|config| config.pkey = Some(BLUE)));
+    for (lost, reason) in [(1, DownReason::Joining), (2, DownReason::GroupMissing(BLUE))] {
+        net.fabric.set_sa_state(SaState::Silent);
+        while net.link(node).counters().sa_timeouts < lost {
+            net.run(millis(100));
+        }
+        assert_eq!(net.down_reason(node), reason);
+        net.fabric.set_sa_state(SaState::Serving);
+        net.run(seconds(3));
+    }
 }
 
 #[test]

@@ -20,6 +20,8 @@ const REJOIN: Duration = Duration::from_secs(40);
 const LONGEST_RETRY: Duration = Duration::from_secs(8);
 /// A subnet manager that has just started may refuse what it will soon grant.
 pub const REFUSALS_TOLERATED: u8 = 3;
+/// One lost packet says nothing about the subnet manager, and must not hide a known reason.
+const TIMEOUTS_TOLERATED: u8 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PartitionId(pub u8);
@@ -271,7 +273,7 @@ impl<A: Adapter + Management> Link<A> {
     /// Silence is no reason to go down: the fabric forwards without a subnet manager.
     pub(super) fn broadcast_unanswered(&mut self, route: RouteId) {
         let id = self.routes[route].partition;
-        if !self.partition(id).state.is_up() {
+        if !self.partition(id).state.is_up() && self.routes[route].timeouts > TIMEOUTS_TOLERATED {
             self.set_state(id, LinkState::Down(DownReason::SaSilent(self.port.sm_lid)));
         }
     }
