@@ -144,9 +144,11 @@ impl Drop for QueuePair {
         for (group, lid) in mem::take(&mut self.groups) {
             self.detach(group, lid);
         }
+        // While the kernel removes an adapter, a detach fails and this then answers EBUSY. The
+        // kernel destroys the queue pair itself, and keeps the pools' pages until it has.
         // SAFETY: the queue pair is live, and is not used again.
         if let Err(error) = check(unsafe { ffi::ibv_destroy_qp(self.raw) })
-            && !(errors::means_gone(&error) && self.shared.device.port(self.port).is_err())
+            && !self.shared.device.port(self.port).is_err_and(|error| errors::means_gone(&error))
         {
             log::error!("cannot destroy queue pair {}, so its pools leak: {error}", self.number());
             let _ = self.reset();

@@ -241,6 +241,9 @@ impl Queues {
     /// The ledger keeps a queue from filling, so the adapter has found fault with `request`.
     fn refused(&mut self, request: &SendRequest, refusal: Refusal, events: &mut Events) -> usize {
         log::debug!("queue pair {} refused a send: {}", request.queue, refusal.error);
+        if events.check_gone() {
+            return self.reject(request, WorkError::Flushed);
+        }
         // The chain was cut before the request that asks for a completion, so none would come.
         if refusal.accepted > 0 && self.reset(request.queue, events).is_ok() {
             events.queue_failed(request.queue);

@@ -73,7 +73,9 @@ impl<A: Adapter + Management> Link<A> {
             Some(queue) => Ok(queue),
             None if self.now < self.next_queue_attempt => Err(DropReason::NoQueue),
             None => self.open_queue(id).map_err(|error| {
-                if self.counters.dropped(DropReason::NoQueue) == 0 {
+                // The loss of the adapter has an event, and a message, of its own.
+                let is_news = error.kind() != ErrorKind::AdapterGone;
+                if is_news && self.counters.dropped(DropReason::NoQueue) == 0 {
                     log::warn!("no queue pair for {}: {error}", self.stations[id].mac);
                 }
                 self.next_queue_attempt = self.now + REOPEN_DELAY;
@@ -134,6 +136,10 @@ impl<A: Adapter + Management> Link<A> {
             let Queue { qpn, station, .. } = self.queues[id];
             match (self.dma.control().restart_queue(qpn), station) {
                 (Ok(()), Some(_)) => self.counters.queue_restarts += 1,
+                (Err(error), _) if error.kind() == ErrorKind::AdapterGone => {
+                    self.fail(error);
+                    return false;
+                }
                 (Err(error), Some(station)) => {
                     log::warn!(
                         "replacing queue pair {qpn}, which does not restart: {}",
