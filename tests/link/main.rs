@@ -12,3 +12,4 @@ mod probe;
 mod properties;
 mod stations;
 mod subnet_manager;
+mod troubleshooting;
