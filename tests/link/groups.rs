@@ -1,7 +1,8 @@
 //! IP multicast.
 
+use ipoib::soft::Partition;
 use ipoib_netstack::report::Resolution;
-use ipoib_netstack::{DropReason, Gid, PKey};
+use ipoib_netstack::{DropReason, Gid, PKey, QKey};
 
 use crate::net::*;
 use crate::packets::*;
@@ -120,4 +121,16 @@ fn a_full_group_table_gives_up_senders_first_and_then_counts() {
     net.send(0, &to_group(net.mac(0), "239.0.0.3"));
     assert_eq!(net.dropped(0, DropReason::GroupLimit), before + 1);
     net.assert_all_slots_are_back();
+}
+
+#[test]
+fn a_group_made_with_an_outdated_qkey_ends_and_is_made_anew() {
+    let mut net = Net::of(2);
+    let qkey = QKey::new(0x1234);
+    net.fabric.add_partition(Partition { qkey, ..Partition::new(PKey::DEFAULT) });
+    net.send(1, &report(net.mac(1), "239.1.2.3", true));
+    assert_ne!(net.fabric.group(mgid("239.1.2.3")).unwrap().qkey, qkey);
+    net.run(seconds(70));
+    assert_eq!(net.fabric.group(mgid("239.1.2.3")).unwrap().qkey, qkey);
+    assert!(net.group_reaches(0, "239.1.2.3", 1));
 }
