@@ -173,6 +173,7 @@ impl<A: Adapter + Management> Link<A> {
             }
         });
         self.querier.report = report;
+        self.stack.expect_reports(self.now);
     }
 
     /// An old-style report from the fabric makes our own listeners hold theirs back.

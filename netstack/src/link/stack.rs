@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use smoltcp::time::Instant;
+use smoltcp::time::{Duration, Instant};
 
 use super::Link;
 use super::listeners::RESPONSE_TIME;
@@ -13,20 +13,36 @@ use crate::dma::pool::{Receiving, Slot};
 use crate::wire::arp::{self, Arp};
 use crate::wire::ethernet::{EthernetHeader, ether_type};
 
+const REPORT_TICK: Duration = Duration::from_millis(125);
+
 #[derive(Default)]
 pub struct Stack {
     /// Whether the link has been used as a smoltcp device.
     pub is_smoltcp: bool,
-    /// When smoltcp will have its answers to a membership query ready. Its own `poll_at` leaves
-    /// them out, and an idle interface would lose its groups.
+    /// Keeps smoltcp polled while it answers a membership query, one group at a time. Its own
+    /// `poll_at` leaves that out, and an idle interface would lose its groups.
     pub reports: Timer,
+    /// When it must have finished.
+    reports_end: Option<Instant>,
+}
+
+impl Stack {
+    /// After a query, and after each report, since smoltcp's schedule slips when it is polled late.
+    pub fn expect_reports(&mut self, now: Instant) {
+        if self.is_smoltcp {
+            self.reports_end = Some(now + RESPONSE_TIME);
+            self.reports.no_later_than(now + REPORT_TICK);
+        }
+    }
 }
 
 impl<A: Adapter + Management> Link<A> {
     #[inline]
     pub(crate) fn note_smoltcp_poll(&mut self, now: Instant) {
         self.stack.is_smoltcp = true;
-        self.stack.reports.fire(now);
+        if self.stack.reports.fire(now) && Some(now) < self.stack.reports_end {
+            self.stack.reports.no_later_than(now + REPORT_TICK);
+        }
     }
 
     /// Looks at a group frame before smoltcp does.
@@ -39,8 +55,7 @@ impl<A: Adapter + Management> Link<A> {
         let bytes = &self.dma.receive.bytes(slot)[frame.clone()];
         let Ok((header, header_len)) = EthernetHeader::parse(bytes) else { return };
         if header.source == self.driver_mac() {
-            self.stack.reports = Timer::default();
-            self.stack.reports.no_later_than(now + RESPONSE_TIME);
+            self.stack.expect_reports(now);
         } else if header.ether_type == ether_type::ARP && header.vlan.is_none() {
             self.aim_announcement(slot, frame.start + header_len..frame.end);
         }
