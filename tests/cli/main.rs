@@ -6,6 +6,7 @@ mod config;
 mod demo;
 mod dhcp;
 mod interface;
+mod library;
 mod node;
 mod process;
 mod sandbox;

@@ -1,0 +1,17 @@
+//! The library as an appliance uses it: smoltcp on a link, with and without an operating system.
+
+extern crate alloc;
+
+mod device;
+mod footprint;
+mod heap;
+mod interface;
+mod sockets;
+
+// The firmware example's adapter, whose memory is static and which allocates nothing a packet.
+#[path = "../../netstack/examples/firmware/memory.rs"]
+mod memory;
+#[path = "../../netstack/examples/firmware/nic.rs"]
+mod nic;
+#[path = "../../netstack/examples/firmware/subnet.rs"]
+mod subnet;
