@@ -30,6 +30,7 @@ pub mod hosted;
 mod interface;
 mod memory;
 mod port;
+pub mod replay;
 #[doc(hidden)]
 pub mod soft;
 #[cfg(feature = "verbs")]

@@ -18,6 +18,17 @@ impl Skip {
     pub const TRUNCATED: Self = Self::Dropped(DropReason::Truncated);
     pub const NOT_IP: Self = Self::Dropped(DropReason::NotIp);
 
+    pub fn all() -> impl Iterator<Item = Self> {
+        DropReason::ALL.iter().copied().map(Self::Dropped).chain([
+            Self::Management,
+            Self::TransportOnly,
+            Self::MalformedRecord,
+            Self::IncompleteMessage,
+            Self::OtherDirection,
+            Self::UnknownLinkType,
+        ])
+    }
+
     /// The counter's name, which is stable.
     pub const fn name(self) -> &'static str {
         match self {

@@ -24,7 +24,7 @@ pub enum Precision {
     Nanoseconds,
 }
 
-/// Collects records in memory. Only [`Writer::write_if_full`] and [`Writer::flush`] do I/O.
+/// Collects records in memory. Only [`Writer::flush`] does I/O.
 pub struct Writer<W> {
     output: W,
     batch: Vec<u8>,
@@ -89,10 +89,6 @@ impl<W: Write> Writer<W> {
     /// Whether enough has collected to be worth a system call.
     pub fn is_full(&self) -> bool {
         self.batch.len() >= BATCH_LEN
-    }
-
-    pub fn write_if_full(&mut self) -> io::Result<()> {
-        if self.is_full() { self.flush() } else { Ok(()) }
     }
 
     pub fn flush(&mut self) -> io::Result<()> {

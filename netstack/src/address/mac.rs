@@ -54,7 +54,8 @@ impl MacAddress {
     }
 
     /// A peer's address. `attempt` rises past 0 only after a collision.
-    pub(crate) fn for_peer(peer: LinkAddress, attempt: u8) -> Self {
+    #[doc(hidden)]
+    pub fn for_peer(peer: LinkAddress, attempt: u8) -> Self {
         Self::hashed(Derived::Peer, &[&peer.octets()[1..], &[attempt]])
     }
 
@@ -83,7 +84,8 @@ impl MacAddress {
     }
 
     /// The address of an IP multicast group (RFC 1112 §6.4, RFC 2464 §7).
-    pub(crate) fn for_ip_group(group: IpAddr) -> Self {
+    #[doc(hidden)]
+    pub fn for_ip_group(group: IpAddr) -> Self {
         match group {
             IpAddr::V4(group) => {
                 let [_, b, c, d] = group.octets();

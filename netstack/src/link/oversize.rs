@@ -90,6 +90,10 @@ impl<A: Adapter + Management> Link<A> {
         let next = next_piece.unwrap_or(&mut first);
         let mut way = None;
         while *next < split.count() {
+            // A replay can afford to wait for the path, and must not lose what parking cannot hold.
+            if self.config.replaying && !self.parked.is_empty() {
+                return Err(SendError::Busy);
+            }
             let slot = self.dma.send.take().ok_or(SendError::Busy)?;
             let out = &mut self.dma.send.bytes_mut(&slot)[PACKET..];
             let len = split.write(packet, *next, out);

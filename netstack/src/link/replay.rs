@@ -4,18 +4,12 @@ use super::Link;
 use super::partitions::PartitionId;
 use super::routes::{Route, RouteId};
 use crate::adapter::{Adapter, Management};
-use crate::{DropReason, Lid, LinkAddress, MacAddress, Qpn};
+use crate::{DropReason, LinkAddress, MacAddress, Qpn};
 
 /// The most MACs that one frame names: two in its header and two in ARP or ND.
 const STATIONS_A_FRAME: usize = 4;
 
 impl<A: Adapter + Management> Link<A> {
-    /// The source MAC that a packet without a GRH from this sender would get.
-    #[doc(hidden)]
-    pub fn mac_of(&self, vlan: Option<u16>, lid: Lid, qpn: Qpn) -> Result<MacAddress, DropReason> {
-        Ok(self.mac_of_sender(self.partition_for(vlan)?, lid, qpn))
-    }
-
     /// The MAC that stands for a link address.
     #[doc(hidden)]
     pub fn mac_of_address(

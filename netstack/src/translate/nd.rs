@@ -82,6 +82,14 @@ pub fn to_ethernet(
     rewrite(buf, len, map)
 }
 
+/// Replaces InfiniBand addresses by others.
+pub fn readdress(
+    packet: &mut [u8],
+    mut map: impl FnMut(LinkAddress) -> LinkAddress,
+) -> Result<usize, DropReason> {
+    rewrite(packet, packet.len(), |_, address| Some(map(address)))
+}
+
 /// Also gives the offset of the first option.
 fn parse(packet: &[u8]) -> Result<(Layout, Discovery, usize), DropReason> {
     let layout = Layout::parse_v6(packet)?;

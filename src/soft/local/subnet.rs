@@ -89,6 +89,8 @@ pub(super) struct Subnet {
     pub(super) sa_log: VecDeque<SaRequest>,
     pub(super) impairments: Impairments,
     pub(super) tap: Option<Tap>,
+    /// Whether what is sent stays in the outbox.
+    pub(super) holds_sends: bool,
     /// What is held back, by when it arrives and a number that keeps the keys apart.
     delayed: BTreeMap<(Instant, u64), (PortId, Cargo)>,
     outbox: Outbox,
@@ -111,6 +113,7 @@ impl Subnet {
             sa_log: VecDeque::new(),
             impairments: Impairments::default(),
             tap: None,
+            holds_sends: false,
             delayed: BTreeMap::new(),
             outbox: Outbox::default(),
             targets: Vec::new(),
@@ -174,7 +177,9 @@ impl Subnet {
         let due = client.sends_due.iter().take_while(|&&due| due <= self.now).count();
         client.sends_due.drain(..due);
         client.hca.transmit(&self.ports[client.port].attributes, due, &mut self.outbox);
-        while let Some(packet) = self.outbox.packets.pop_front() {
+        while !self.holds_sends
+            && let Some(packet) = self.outbox.packets.pop_front()
+        {
             if let Some(tap) = &mut self.tap {
                 tap(&packet.envelope, &packet.payload);
             }
@@ -192,6 +197,13 @@ impl Subnet {
                 hca.counters.drop_no_recv += 1;
             }
             self.outbox.spare.extend(inbox.pop_front().map(|packet| packet.payload));
+        }
+    }
+
+    pub(super) fn take_held_sends(&mut self, mut each: impl FnMut(&Envelope, &[u8])) {
+        while let Some(packet) = self.outbox.packets.pop_front() {
+            each(&packet.envelope, &packet.payload);
+            self.outbox.spare.push(packet.payload);
         }
     }
 

@@ -1,0 +1,141 @@
+//! Has the link receive a capture's InfiniBand packets.
+
+use std::time::Duration;
+
+use etherparse::EtherType;
+use ipoib_netstack::translate::nd;
+use ipoib_netstack::wire::arp::Arp;
+use ipoib_netstack::wire::datagram::ENCAPSULATION_LEN;
+use ipoib_netstack::{DropReason, LinkAddress, Mtu, PKey};
+
+use super::engine::{Sink, Tally};
+use super::nodes::{Ends, Nodes};
+use super::parties::Parties;
+use super::rig::Rig;
+use crate::capture::Skip;
+use crate::capture::frame::Bare;
+use crate::capture::infiniband::{Packet, is_management};
+use crate::capture::reassembly::Reassembly;
+
+pub(super) struct FromInfiniband {
+    port: Port,
+    reassembly: Reassembly,
+    /// Where a record without IPoIB's header gets one.
+    scratch: Vec<u8>,
+}
+
+struct Port {
+    rig: Rig,
+    nodes: Nodes,
+    renamed: Vec<u8>,
+}
+
+impl FromInfiniband {
+    pub fn new(rig: Rig) -> Self {
+        let port = Port { rig, nodes: Nodes::default(), renamed: Vec::new() };
+        Self { port, reassembly: Reassembly::default(), scratch: Vec::new() }
+    }
+
+    #[inline]
+    pub fn packet(
+        &mut self,
+        time: Duration,
+        bytes: &[u8],
+        sink: &mut impl Sink,
+        tally: &mut Tally,
+    ) -> Result<(), Skip> {
+        let packet = Packet::parse(bytes)?;
+        if is_management(&packet.envelope) {
+            return Err(Skip::Management);
+        }
+        let message = self.reassembly.push(&packet, |reason, records| tally.skip(reason, records));
+        let Some(message) = message else { return Ok(()) };
+        match self.port.message(&packet, message.payload, |frame| sink.delivered(time, frame)) {
+            Ok(()) => {
+                tally.converted += message.packets;
+                tally.written += 1;
+            }
+            Err(reason) => tally.skip(reason, message.packets),
+        }
+        Ok(())
+    }
+
+    pub fn bare(
+        &mut self,
+        time: Duration,
+        bare: Bare<'_>,
+        sink: &mut impl Sink,
+        tally: &mut Tally,
+    ) -> Result<(), Skip> {
+        if ENCAPSULATION_LEN + bare.packet.len() > Mtu::REASSEMBLED.bytes() {
+            return Err(DropReason::TooBig.into());
+        }
+        let parties = Parties::of(&bare)?;
+        let ends = self.port.nodes.of_bare(&parties);
+        let [high, low] = bare.ether_type.0.to_be_bytes();
+        self.scratch.clear();
+        self.scratch.extend_from_slice(&[high, low, 0, 0]);
+        self.scratch.extend_from_slice(bare.packet);
+        let deliver = |frame: &[u8]| sink.delivered(time, frame);
+        self.port.receive(None, &ends, &parties, &self.scratch, deliver)?;
+        tally.converted += 1;
+        tally.written += 1;
+        Ok(())
+    }
+
+    pub fn finish(&mut self, tally: &mut Tally) {
+        self.reassembly.finish(|reason, records| tally.skip(reason, records));
+    }
+}
+
+impl Port {
+    /// `last` is the packet that completed it.
+    #[inline]
+    fn message(
+        &mut self,
+        last: &Packet<'_>,
+        payload: &[u8],
+        deliver: impl FnOnce(&[u8]),
+    ) -> Result<(), Skip> {
+        // Nothing in the headers marks IPoIB, so other protocols are told by their first bytes.
+        let bare = Bare::encapsulated(payload).ok().filter(Bare::is_plausible_ipoib);
+        let parties = Parties::of(&bare.ok_or(Skip::NOT_IP)?)?;
+        let ends = self.nodes.of_packet(last, &parties);
+        self.receive(Some(last.envelope.pkey.as_full_member()), &ends, &parties, payload, deliver)
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        pkey: Option<PKey>,
+        ends: &Ends,
+        parties: &Parties<LinkAddress>,
+        payload: &[u8],
+        deliver: impl FnOnce(&[u8]),
+    ) -> Result<(), Skip> {
+        let said = [parties.sender, parties.other];
+        if said.iter().flatten().all(|&(_, said)| self.nodes.name_of(said).same_interface(said)) {
+            self.rig.inject(pkey, ends, payload)?;
+        } else {
+            self.rename(payload)?;
+            self.rig.inject(pkey, ends, &self.renamed)?;
+        }
+        self.rig.receive(deliver)
+    }
+
+    /// Copies an ARP or ND payload, with each node under the stand-in that it has had so far.
+    fn rename(&mut self, payload: &[u8]) -> Result<(), Skip> {
+        let ether_type = Bare::encapsulated(payload)?.ether_type;
+        payload.clone_into(&mut self.renamed);
+        let packet = &mut self.renamed[ENCAPSULATION_LEN..];
+        if ether_type == EtherType::ARP {
+            let mut arp = Arp::<LinkAddress>::parse(packet)?;
+            arp.sender = self.nodes.name_of(arp.sender);
+            arp.target = self.nodes.name_of(arp.target);
+            arp.emit(packet);
+        } else {
+            nd::readdress(packet, |address| self.nodes.name_of(address))?;
+        }
+        Ok(())
+    }
+}

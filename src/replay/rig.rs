@@ -1,0 +1,191 @@
+//! A link that is up on a fabric of its own.
+//!
+//! The clock stands still once the link is up, so that no timer makes the output depend on the
+//! gaps between records.
+
+use ipoib_netstack::wire::datagram::{Envelope, Grh};
+use ipoib_netstack::{Config, Counters, DropReason, Gid, Guid, Lid, Link, Mtu, PKey, Qpn};
+use smoltcp::time::Duration;
+
+use super::nodes::Ends;
+use super::{Options, Side};
+use crate::capture::Skip;
+use crate::soft::{Fabric, LocalPort, PortConfig, PortId};
+use crate::{Error, ErrorKind};
+
+/// Locally administered, and spells "replay".
+const PORT_GUID: Guid = Guid::new(0x0272_6570_6c61_7900);
+pub(super) const PORT_GID: Gid = Gid::link_local(PORT_GUID);
+const PORT_LID: Lid = Lid::new(2);
+/// Past this many, a station, peer or group makes room, and is the same when it comes back.
+const TABLE_LEN: usize = 16_384;
+/// Each record leaves the pools before the next comes, so a few slots do, and stay in the cache.
+const SLOTS: usize = 8;
+const MAX_STARTUP_POLLS: usize = 10_000;
+
+pub(super) struct Rig {
+    pub link: Link<LocalPort>,
+    fabric: Fabric,
+    port: PortId,
+    /// Untagged first.
+    partitions: Vec<Partition>,
+    /// The link's count of requests when the subnet administrator last forgot its groups.
+    requests_forgotten: u64,
+    /// As they were after the last datagram that the link dropped.
+    counters: Counters,
+}
+
+#[derive(Clone, Copy)]
+struct Partition {
+    vlan: Option<u16>,
+    /// Of a packet for its broadcast group.
+    broadcast: Envelope,
+}
+
+impl Options {
+    fn config(&self, from: Side) -> Config {
+        let mut config = Config::default();
+        config.replaying = true;
+        config.vlans.clone_from(&self.vlans);
+        config.client_id = self.client_id;
+        config.max_mtu = if from == Side::Ethernet { self.mtu } else { Mtu::REASSEMBLED };
+        (config.send_slots, config.receive_slots) = (SLOTS, SLOTS);
+        (config.max_stations, config.max_peers, config.max_groups) =
+            (TABLE_LEN, TABLE_LEN, TABLE_LEN);
+        config
+    }
+
+    /// Whether the options agree with each other.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), Error> {
+        self.config(Side::Ethernet).check()
+    }
+
+    /// From InfiniBand the key is never seen, so one is taken that no tag has.
+    fn untagged_pkey(&self, from: Side) -> PKey {
+        let is_free = |pkey: &PKey| !self.vlans.iter().any(|vlan| vlan.pkey.same_partition(*pkey));
+        let spare = (0x8001..=0xffff).rev().map(PKey::new).find(is_free);
+        spare.filter(|_| from == Side::Infiniband).unwrap_or(PKey::DEFAULT)
+    }
+}
+
+impl Rig {
+    pub fn new(options: &Options, from: Side) -> Result<Self, Error> {
+        let config = options.config(from);
+        let tagged = options.vlans.iter().map(|vlan| vlan.pkey.as_full_member());
+        let fabric = Fabric::permissive(0);
+        let port = fabric.add_port(PortConfig {
+            guid: Some(PORT_GUID),
+            lid: Some(PORT_LID),
+            mtu: config.max_mtu,
+            pkeys: [options.untagged_pkey(from)].into_iter().chain(tagged).collect(),
+            honours_qpn_hints: true,
+            ..PortConfig::default()
+        });
+        let id = port.id();
+        let mut link = Link::new(port, config, fabric.now())?;
+        for _ in 0..MAX_STARTUP_POLLS {
+            link.poll(fabric.advance(Duration::from_millis(1)));
+            if let Some(partitions) = partitions(&link).filter(|_| !fabric.has_work(id)) {
+                fabric.hold_sends();
+                let counters = link.counters().clone();
+                return Ok(Self {
+                    link,
+                    fabric,
+                    port: id,
+                    partitions,
+                    requests_forgotten: 0,
+                    counters,
+                });
+            }
+        }
+        let cause = format!("the link for the replay stayed {}", link.state());
+        Err(Error::new(ErrorKind::Other, cause, "this is a bug in ipoib; please report it"))
+    }
+
+    /// Polls until the link has sent all that it holds, and shows each datagram to `each`.
+    #[inline]
+    pub fn take_sent(&mut self, each: impl FnMut(&Envelope, &[u8])) {
+        let requests = self.link.counters().sa_requests;
+        self.poll();
+        if self.link.counters().sa_requests != requests {
+            self.finish_requests();
+        }
+        self.fabric.take_held_sends(each);
+    }
+
+    #[inline]
+    fn poll(&mut self) {
+        // A link's clock never goes back.
+        self.link.poll(smoltcp::time::Instant::ZERO);
+    }
+
+    #[cold]
+    fn finish_requests(&mut self) {
+        while self.fabric.has_work(self.port) {
+            self.poll();
+        }
+        // The fabric would keep every request and every group for ever.
+        self.fabric.take_sa_requests();
+        let requests = self.link.counters().sa_requests;
+        if requests - self.requests_forgotten > TABLE_LEN as u64 {
+            self.requests_forgotten = requests;
+            for partition in &self.partitions {
+                self.fabric.remove_partition(partition.broadcast.pkey);
+            }
+        }
+    }
+
+    /// Hands the port a datagram. A key that no tag is mapped to is the untagged partition's.
+    ///
+    /// The GRH tells the link the source's name, and the destination is made a station.
+    #[inline]
+    pub fn inject(&mut self, pkey: Option<PKey>, ends: &Ends, payload: &[u8]) -> Result<(), Skip> {
+        let tagged = self.partitions[1..].iter().find(|other| Some(other.broadcast.pkey) == pkey);
+        let Partition { vlan, broadcast: mut envelope } = *tagged.unwrap_or(&self.partitions[0]);
+        let grh = envelope.grh.get_or_insert_default();
+        (envelope.source_qpn, grh.source) = (ends.source.qpn, ends.source.gid);
+        if let Some(destination) = ends.destination {
+            let mac = self.link.mac_of_address(vlan, destination)?;
+            envelope.destination_qpn = self.link.open_station(vlan, mac)?;
+            (envelope.destination_lid, grh.route.gid) = (PORT_LID, PORT_GID);
+        }
+        self.fabric.inject(self.port, &envelope, payload);
+        Ok(())
+    }
+
+    /// Lends the frame that the link makes of the datagram just injected.
+    #[inline]
+    pub fn receive(&mut self, deliver: impl FnOnce(&[u8])) -> Result<(), Skip> {
+        self.poll();
+        self.link.receive(deliver).ok_or_else(|| self.latest_drop().into())
+    }
+
+    #[cold]
+    fn latest_drop(&mut self) -> DropReason {
+        let counters = self.link.counters();
+        let before = std::mem::replace(&mut self.counters, counters.clone());
+        let risen = counters.drops().find(|&(reason, count)| count > before.dropped(reason));
+        risen.map_or(DropReason::ReceiveError, |(reason, _)| reason)
+    }
+}
+
+/// None until all are up.
+fn partitions(link: &Link<LocalPort>) -> Option<Vec<Partition>> {
+    let describe = |partition: ipoib_netstack::report::Partition<'_>| {
+        let group = partition.broadcast?;
+        let mut grh = Grh::default();
+        grh.route.gid = group.gid;
+        let broadcast = Envelope {
+            source_lid: PORT_LID,
+            destination_lid: group.lid,
+            destination_qpn: Qpn::MULTICAST,
+            pkey: partition.pkey,
+            qkey: group.qkey,
+            grh: Some(grh),
+            ..Envelope::default()
+        };
+        Some(Partition { vlan: partition.vlan, broadcast })
+    };
+    link.partitions().map(describe).collect()
+}
