@@ -1,10 +1,31 @@
 //! IP over InfiniBand in userspace: an IP stack on an InfiniBand port, with no kernel interface.
 //!
 //! [`Interface`] opens a port by its [`DeviceName`], joins the fabric and runs [`smoltcp`] on it.
-//! The software fabric needs no hardware and no privilege:
+//! This answers ping and echoes UDP. On the software fabric it needs no hardware and no privilege.
 //!
-//! ```
-#![doc = include_str!("../examples/ping.rs")]
+//! ```no_run
+//! use ipoib::Interface;
+//! use ipoib::smoltcp::{iface::SocketSet, socket::udp};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let mut interface = Interface::open(&"soft".parse()?)?; // or "mlx5_0:1"
+//! interface.add_address([192, 0, 2, 1], 24)?;
+//!
+//! let buffer = || udp::PacketBuffer::new(vec![udp::PacketMetadata::EMPTY; 16], vec![0; 65536]);
+//! let mut sockets = SocketSet::new(vec![]);
+//! let echo = sockets.add(udp::Socket::new(buffer(), buffer()));
+//! sockets.get_mut::<udp::Socket>(echo).bind(7)?;
+//!
+//! let mut payload = [0; 4096];
+//! loop {
+//!     interface.poll(&mut sockets)?;
+//!     let socket = sockets.get_mut::<udp::Socket>(echo);
+//!     while let Ok((len, sender)) = socket.recv_slice(&mut payload) {
+//!         let _ = socket.send_slice(&payload[..len], sender); // A full buffer drops the echo.
+//!     }
+//!     interface.wait(&sockets, None)?;
+//! }
+//! # }
 //! ```
 //!
 //! The library starts no thread, and never prints, exits or installs a signal handler. It reports
@@ -15,9 +36,10 @@
 //! | Feature | Gives | Needs |
 //! |---|---|---|
 //! | `verbs` | Real adapters | libibverbs and libibumad; cmake and libclang to build |
-//! | `cli` | The `ipoib` binary | Crates that a library has no use for |
+//! | `replay` | The module `replay`, which runs capture files through a link | Crates that read them |
+//! | `cli` | The `ipoib` binary, and `replay` | Crates that a library has no use for |
 //!
-//! Both are on by default, so a program depends on this crate with `default-features = false`, and
+//! All are on by default, so a program depends on this crate with `default-features = false`, and
 //! with `features = ["verbs"]` unless the software fabric is enough.
 //!
 //! # Below the interface
@@ -30,6 +52,7 @@ pub mod hosted;
 mod interface;
 mod memory;
 mod port;
+#[cfg(feature = "replay")]
 pub mod replay;
 #[doc(hidden)]
 pub mod soft;
@@ -43,5 +66,10 @@ pub use memory::PoolMemory;
 pub use port::{DeviceName, Port, PortOptions};
 pub use smoltcp;
 
+#[cfg(feature = "replay")]
 #[doc(hidden)]
 pub mod capture;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/embedding.md")]
+struct EmbeddingGuide;

@@ -1,6 +1,7 @@
 //! A [`Link`] as a smoltcp device, whose tokens are pool slots.
 
 use alloc::collections::VecDeque;
+use core::fmt;
 
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::time::Instant;
@@ -16,6 +17,7 @@ use crate::{Counters, DropReason, Link};
 const FRAME: usize = PACKET - EthernetHeader::LEN;
 
 /// A received frame, in the slot that the adapter wrote.
+#[derive(Debug)]
 pub struct RxToken<'a>(&'a [u8]);
 
 /// A free slot of the send pool.
@@ -23,6 +25,19 @@ pub struct TxToken<'a> {
     pool: &'a mut Pool<Sending>,
     outbox: &'a mut VecDeque<Frame<Sending>>,
     counters: &'a mut Counters,
+}
+
+impl fmt::Debug for TxToken<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TxToken").finish_non_exhaustive()
+    }
+}
+
+impl<A: Adapter + Management> fmt::Debug for Link<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut link = f.debug_struct("Link");
+        link.field("mac", &self.mac()).field("state", self.state()).finish_non_exhaustive()
+    }
 }
 
 impl phy::RxToken for RxToken<'_> {

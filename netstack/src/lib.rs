@@ -1,4 +1,13 @@
 //! IP over InfiniBand (RFC 4391) with no operating system, I/O or clock.
+//!
+//! A [`Link`] owns an adapter, joins the fabric and is a [`smoltcp`] device. To port it, implement
+//! [`adapter::Adapter`] and [`adapter::Management`], as the `firmware` example does. On Linux, the
+//! `ipoib` crate has done that already.
+//!
+//! The crate needs `alloc`, but a link allocates only when it is made and to describe a failure.
+//! [`Config::smallest`] fits in 128 KiB, pools included.
+//!
+//! The feature `conformance` adds the module of that name, which checks a port against the contract.
 #![cfg_attr(not(test), no_std)]
 
 extern crate alloc;

@@ -48,6 +48,7 @@ impl MacAddress {
     }
 
     /// The address that a link takes on this port and partition unless it is given one.
+    #[doc(hidden)]
     pub fn for_port(guid: Guid, pkey: PKey) -> Self {
         let pkey = pkey.as_full_member().get().to_be_bytes();
         Self::hashed(Derived::Port, &[&guid.get().to_be_bytes(), &pkey])

@@ -85,6 +85,7 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// Says whether the link's own interface forwards IPv6, which its announcements must show.
+    #[doc(hidden)]
     pub fn set_router(&mut self, is_router: bool) {
         self.stations[self.partitions[0].home].is_router = is_router;
     }

@@ -71,6 +71,7 @@ fn reaches_the_link(group: IpAddr) -> bool {
 impl<A: Adapter + Management> Link<A> {
     /// Asks the Ethernet side for its multicast groups, now and a few times more. Call it when that
     /// side has changed, such as when the interface has joined a bridge.
+    #[doc(hidden)]
     pub fn query_listeners(&mut self) {
         self.querier.interval = RESPONSE_TIME * 2;
         self.query_soon();
