@@ -126,7 +126,7 @@ impl Fields<'_> {
 
 fn unreadable(error: io::Error) -> Error {
     Error::new(
-        ErrorKind::Other,
+        ErrorKind::InvalidInput,
         format!("cannot read the capture: {error}"),
         "check that it is a readable file, and undamaged if it is compressed",
     )

@@ -152,3 +152,18 @@ fn a_capture_holds_the_first_join_and_the_traffic() {
         }
     });
 }
+
+#[test]
+fn a_capture_into_a_stuck_pipe_costs_the_link_nothing() {
+    sandboxed(&[], || {
+        let [a, b] = [1, 2].map(Host::new);
+        let _peer = b.up("");
+        run("mkfifo /run/stuck");
+        let driver = a.up("--capture /run/stuck");
+        a.ping(b.ipv4(), "");
+        let flood = a.run(&format!("ping -n -q -f -c 100 -s 60000 {}", b.ipv4()));
+        assert!(flood.contains(" 100 received"), "{flood}");
+        assert!(a.status()["capture"]["missed"].as_u64().unwrap() > 3000);
+        assert!(!stop(driver).contains(" 0 missed"));
+    });
+}

@@ -156,7 +156,7 @@ fn each_mistake_is_named() {
         (". -o out", 1, "it is a directory"),
         ("in.pcap -o absent/out", 1, "cannot write absent/out: No such file"),
         ("in.pcap -o .", 1, "cannot write .: Is a directory"),
-        ("in.pcap -o /dev/full", 1, "cannot write the output: No space left"),
+        ("in.pcap -o /dev/full", 1, "error: cannot write the output: No space left"),
         ("in.pcap -o out --vlan 5=8001 --vlan 5=8002", 2, "VLAN 5 is mapped twice"),
         ("in.pcap -o out --vlan 5000=8001", 2, "not a VLAN id"),
     ] {

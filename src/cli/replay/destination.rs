@@ -49,7 +49,7 @@ impl Destination {
             let message = "the output is the same file as the input; give -o another name";
             return Err(UsageError(message.into()).into());
         }
-        if !is(&stdout) {
+        if !is(&stdout) || path == Path::new("/dev/null") {
             return Self::open(path, existing).with_context(|| cannot_write(path));
         }
         if stdout.is_terminal() {
