@@ -118,7 +118,7 @@ sa_packets_are_lost() {
 	wait_for 60 has_carrier linux ib0
 	knob vib0 drop_mad_every 5
 	recovers
-	status_is ours ".counters.sa_timeouts > $timeouts"
+	await_status ours ".counters.sa_timeouts > $timeouts"
 }
 
 is_heard_by_linux() { send_to_group "$1" && [[ -s /run/heard ]]; }

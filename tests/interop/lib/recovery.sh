@@ -20,8 +20,8 @@ complaints() {
 # complained_once NETNS TEXT
 complained_once() { equals "$(complaints "$1" | grep -cF -- "$2")" 1; }
 
-# status_is NETNS JQ_CONDITION
-status_is() { driver_status "$@" >/dev/null 2>&1; }
+# status_is NETNS JQ_CONDITION. jq alone would succeed on no input.
+status_is() { [[ $(driver_status "$@" 2>/dev/null) == true ]]; }
 
 # await_status NETNS JQ_CONDITION
 await_status() { wait_for 60 status_is "$@"; }
@@ -31,16 +31,16 @@ lacks_carrier() { [[ $(ip -n "$1" link show ib0) == *NO-CARRIER* ]]; }
 # goes_down NETNS REASON WORDS...: the carrier goes, and status and one log line
 # give the same cause and remedy, in those words.
 goes_down() {
-	local explanation=/run/explanation.$BASHPID
-	wait_for 60 explains "$1" "$2" "$explanation"
-	contains "$(<"$explanation")" "${@:3}"
-	complained_once "$1" "$(<"$explanation")"
+	local explanation
+	wait_for 60 explains "$@"
+	complained_once "$1" "$explanation"
 	wait_for 30 lacks_carrier "$1"
 }
 
 explains() {
-	driver_status "$1" "select(.state == \"down\" and .reason == \"$2\") | .cause + \"; \" + .remedy" \
-		>"$3" 2>/dev/null && [[ -s $3 ]]
+	local filter="select(.state == \"down\" and .reason == \"$2\") | .cause + \"; \" + .remedy"
+	explanation=$(driver_status "$1" "$filter" 2>/dev/null) && [[ $explanation ]] &&
+		contains "$explanation" "${@:3}"
 }
 
 # No send slot is out, and every receive slot is posted or free.
