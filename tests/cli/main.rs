@@ -5,6 +5,7 @@ mod arguments;
 mod config;
 mod demo;
 mod dhcp;
+mod doctor;
 mod interface;
 mod library;
 mod node;
