@@ -18,10 +18,12 @@ pub struct Node {
     pub frames: Vec<Vec<u8>>,
 }
 
+type Wire = Vec<(Envelope, Vec<u8>)>;
+
 pub struct Net {
     pub fabric: Fabric,
     pub nodes: Vec<Node>,
-    wire: Arc<Mutex<Vec<(Envelope, Vec<u8>)>>>,
+    wire: Arc<Mutex<Wire>>,
 }
 
 pub fn seconds(seconds: u64) -> Duration {
