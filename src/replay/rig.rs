@@ -17,8 +17,11 @@ use crate::{Error, ErrorKind};
 const PORT_GUID: Guid = Guid::new(0x0272_6570_6c61_7900);
 pub(super) const PORT_GID: Gid = Gid::link_local(PORT_GUID);
 const PORT_LID: Lid = Lid::new(2);
-/// Past this many, a station, peer or group makes room, and is the same when it comes back.
+/// Stations whose MACs hash alike get different QPNs only while both are in the table.
 const TABLE_LEN: usize = 16_384;
+/// From InfiniBand, a peer or station that has made room is just the same when it comes back, and
+/// making it anew costs less than the cache misses of a large table.
+const CACHED_TABLE_LEN: usize = 256;
 /// Each record leaves the pools before the next comes, so a few slots do, and stay in the cache.
 const SLOTS: usize = 8;
 const MAX_STARTUP_POLLS: usize = 10_000;
@@ -50,8 +53,8 @@ impl Options {
         config.client_id = self.client_id;
         config.max_mtu = if from == Side::Ethernet { self.mtu } else { Mtu::REASSEMBLED };
         (config.send_slots, config.receive_slots) = (SLOTS, SLOTS);
-        (config.max_stations, config.max_peers, config.max_groups) =
-            (TABLE_LEN, TABLE_LEN, TABLE_LEN);
+        let len = if from == Side::Ethernet { TABLE_LEN } else { CACHED_TABLE_LEN };
+        (config.max_stations, config.max_peers, config.max_groups) = (len, len, len);
         config
     }
 

@@ -1,5 +1,6 @@
 //! InfiniBand in, Ethernet out.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use etherparse::{SlicedPacket, TransportSlice};
@@ -73,6 +74,22 @@ fn a_node_has_one_mac_before_and_after_its_arp_and_in_both_directions() {
         let reply = [&[0, 1, 8, 0, 6, 4, 0, 2], two, &ip(2), one, &ip(1)].concat();
         assert_eq!(frames[2][14..], reply);
     }
+}
+
+#[test]
+fn ten_thousand_nodes_each_keep_their_own_mac() {
+    let packet = |from: u16, to: u16| {
+        let mut packet = datagram(1, 1, &payload(1, 2, 28));
+        packet[2..4].copy_from_slice(&to.to_be_bytes());
+        packet[6..8].copy_from_slice(&from.to_be_bytes());
+        packet
+    };
+    let there = (1..=5000).map(|lid| packet(lid, lid + 5000));
+    let back = (1..=5000).map(|lid| packet(lid + 5000, lid));
+    let frames = replay(&pcap(247, &there.chain(back).collect::<Vec<_>>())).delivered;
+    let macs = |start: usize| frames.iter().map(move |frame| &frame.bytes[start..start + 6]);
+    assert_eq!(macs(6).collect::<BTreeSet<_>>().len(), 10_000);
+    assert!(macs(6).eq(macs(0).skip(5000).chain(macs(0).take(5000))));
 }
 
 #[test]
