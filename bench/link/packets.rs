@@ -52,7 +52,7 @@ pub fn send(fabric: &str) {
         while let Some(peer) =
             link.receive(|frame| (frame[12..14] == [8, 6]).then(|| source_of(frame)))
         {
-            data = peer.map(|peer| frame(peer, link.mac(), 0x0800, &udp())).or(data);
+            data = data.or(peer.map(|peer| frame(peer, link.mac(), 0x0800, &udp())));
         }
         if let Some(data) = &data {
             (0..128).take_while(|_| link.send(data).is_ok()).for_each(drop);

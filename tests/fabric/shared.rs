@@ -225,17 +225,9 @@ fn the_doorbell_rings_only_for_an_armed_port_and_an_idle_one_sleeps() {
 }
 
 #[test]
-fn an_armed_port_wakes_for_its_own_sends_its_answers_and_a_newcomer() {
+fn an_armed_port_wakes_for_a_newcomer() {
     let directory = tempdir().unwrap();
     let [mut a] = nodes(&directory);
-    let own = a.0.route(a.1, &a.0.own_path(), Qpn::new(a.1.get() ^ 1)).unwrap();
-    arm(&mut a.0);
-    a.0.send(&own, b"posted").unwrap();
-    assert!(is_readable_within(&a.0, 0));
-    while arm(&mut a.0) > 0 || is_readable_within(&a.0, 0) {}
-    join_broadcast(&mut a.0, PKey::DEFAULT);
-    assert!(is_readable_within(&a.0, 0));
-
     arm(&mut a.0);
     let [mut b] = nodes(&directory);
     // This poll may accept the newcomer, after the arming.

@@ -108,7 +108,8 @@ pub unsafe trait Adapter {
     fn poll_event(&mut self) -> Option<Event>;
 
     /// Asks for a wake-up, such as an interrupt or a readable descriptor, at the next completion,
-    /// event or management datagram. The caller polls for all three once more before it sleeps.
+    /// event or management datagram. The caller polls for all three once more, and sleeps only
+    /// if that finds nothing and it has posted no send and sent no request since.
     fn arm(&mut self) {}
 }
 

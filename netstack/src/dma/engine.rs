@@ -41,8 +41,10 @@ pub struct Addressing {
 
 /// A slot that the adapter has given back.
 pub enum Done {
-    Send(Slot<Sending>, Result<(), WorkError>),
-    Receive(Slot<Receiving>, Result<Received, WorkError>),
+    Sent(Slot<Sending>),
+    Received(Slot<Receiving>, Received),
+    SendFailed(Slot<Sending>, WorkError),
+    ReceiveFailed(Slot<Receiving>, WorkError),
 }
 
 pub struct Dma<A> {
@@ -110,7 +112,7 @@ impl<A: Adapter> Dma<A> {
         self.posted_sends
     }
 
-    #[inline]
+    #[inline(always)]
     fn request(&mut self, slot: Slot<Sending>, range: Range<usize>, to: Addressing) -> SendRequest {
         let Addressing { queue, address, remote_qpn, remote_qkey } = to;
         let id = work_id(SEND_TAG, slot.index());
@@ -118,7 +120,7 @@ impl<A: Adapter> Dma<A> {
         SendRequest { id, buffer, queue, address, remote_qpn, remote_qkey }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn stage_send(&mut self, slot: Slot<Sending>, range: Range<usize>, to: Addressing) {
         let request = self.request(slot, range, to);
         self.staged_sends.push(request);
@@ -130,7 +132,7 @@ impl<A: Adapter> Dma<A> {
             return;
         }
         // SAFETY: each request came from `Pool::stage`, so it lies in the send region, and the pool
-        // lends its slot to nobody until `next_done` sees the completion.
+        // lends its slot to nobody until `finish` sees the completion.
         let taken = unsafe { self.adapter.post_send(&self.staged_sends) };
         for request in self.staged_sends.drain(..taken.min(self.staged_sends.len())) {
             self.send.mark_posted(request.id.get() as u16);
@@ -157,7 +159,7 @@ impl<A: Adapter> Dma<A> {
     }
 
     /// The caller posts before more than [`BATCH`] are staged.
-    #[inline]
+    #[inline(always)]
     pub fn stage_receive(&mut self, slot: Slot<Receiving>) {
         let id = work_id(RECEIVE_TAG, slot.index());
         let buffer = self.receive.stage(slot, self.receive_range.clone());
@@ -194,8 +196,9 @@ impl<A: Adapter> Dma<A> {
         }
     }
 
-    /// Fetches a batch for [`Dma::next_done`], which must have used up the last one.
+    /// Fetches a batch of completions, each of which is then given to [`Dma::finish`].
     pub fn fetch(&mut self) -> Result<usize, Error> {
+        self.unread = 0..0;
         match self.adapter.poll(&mut self.completions) {
             Ok(count) if count <= BATCH => {
                 self.unread = 0..count;
@@ -211,43 +214,39 @@ impl<A: Adapter> Dma<A> {
         }
     }
 
-    /// An error is a completion that no working adapter could have written.
-    #[inline]
-    pub fn next_done(&mut self) -> Option<Result<Done, Error>> {
-        let completion = self.completions[self.unread.next()?];
-        let done = self.finish(completion);
-        Some(
-            done.ok_or_else(|| {
-                incoherent(format_args!("an impossible completion, {completion:?}"))
-            }),
-        )
+    /// Takes back the slot of the batch's next completion. `None` if no working adapter could have
+    /// written that one, which [`Dma::impossible`] then describes.
+    #[inline(always)]
+    pub fn finish(&mut self) -> Option<Done> {
+        let index_if = |id: WorkId, tag| (id.get() >> 16 == tag).then_some(id.get() as u16);
+        let done = match *self.completions.get(self.unread.next()?)? {
+            Completion::Sent(id) => Done::Sent(self.claim_send(index_if(id, SEND_TAG)?)?),
+            Completion::Received(id, received) => {
+                let fits = (GRH_LEN..=self.receive_range.len()).contains(&(received.len as usize));
+                let index = index_if(id, RECEIVE_TAG).filter(|_| fits)?;
+                Done::Received(self.receive.claim(index, Owner::Posted)?, received)
+            }
+            Completion::Failed(id, error) => match index_if(id, RECEIVE_TAG) {
+                Some(index) => {
+                    Done::ReceiveFailed(self.receive.claim(index, Owner::Posted)?, error)
+                }
+                None => Done::SendFailed(self.claim_send(index_if(id, SEND_TAG)?)?, error),
+            },
+        };
+        Some(done)
     }
 
-    #[inline]
-    fn finish(&mut self, completion: Completion) -> Option<Done> {
-        let (Completion::Sent(id) | Completion::Received(id, _) | Completion::Failed(id, _)) =
-            completion;
-        let (tag, index) = (id.get() >> 16, id.get() as u16);
-        let lengths = GRH_LEN..=self.receive_range.len();
-        let sent = match (tag, completion) {
-            (SEND_TAG, Completion::Sent(_)) => Ok(()),
-            (SEND_TAG, Completion::Failed(_, error)) => Err(error),
-            (RECEIVE_TAG, Completion::Received(_, received))
-                if lengths.contains(&(received.len as usize)) =>
-            {
-                return Some(Done::Receive(
-                    self.receive.claim(index, Owner::Posted)?,
-                    Ok(received),
-                ));
-            }
-            (RECEIVE_TAG, Completion::Failed(_, error)) => {
-                return Some(Done::Receive(self.receive.claim(index, Owner::Posted)?, Err(error)));
-            }
-            _ => return None,
-        };
+    #[inline(always)]
+    fn claim_send(&mut self, index: u16) -> Option<Slot<Sending>> {
         let slot = self.send.claim(index, Owner::Posted)?;
         self.posted_sends -= 1;
-        Some(Done::Send(slot, sent))
+        Some(slot)
+    }
+
+    #[cold]
+    pub fn impossible(&self) -> Error {
+        let completion = self.completions[self.unread.start.saturating_sub(1)];
+        incoherent(format_args!("an impossible completion, {completion:?}"))
     }
 
     /// Whether the counts kept here agree with the pools' own.

@@ -34,10 +34,13 @@ impl<A: Adapter + Management> Link<A> {
         let mut total = 0;
         while total < BATCHES_A_POLL * BATCH && !self.has_failed() {
             let count = self.dma.fetch()?;
-            while let Some(done) = self.dma.next_done() {
-                match done? {
-                    Done::Send(slot, result) => self.finish_send(slot, result),
-                    Done::Receive(slot, result) => self.finish_receive(slot, result),
+            for _ in 0..count {
+                match self.dma.finish() {
+                    Some(Done::Sent(slot)) => self.finish_send(slot, Ok(())),
+                    Some(Done::Received(slot, received)) => self.finish_receive(slot, Ok(received)),
+                    Some(Done::SendFailed(slot, error)) => self.finish_send(slot, Err(error)),
+                    Some(Done::ReceiveFailed(slot, error)) => self.finish_receive(slot, Err(error)),
+                    None => return Err(self.dma.impossible()),
                 }
             }
             total += count;
@@ -48,7 +51,7 @@ impl<A: Adapter + Management> Link<A> {
         Ok(total > 0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_send(&mut self, slot: Slot<Sending>, result: Result<(), WorkError>) {
         let index = slot.index();
         self.dma.send.release(slot);
@@ -72,7 +75,7 @@ impl<A: Adapter + Management> Link<A> {
         self.release_queue(queue);
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_receive(&mut self, slot: Slot<Receiving>, result: Result<Received, WorkError>) {
         match result {
             _ if !self.probe.has_passed() => self.probe_received(&slot, result),

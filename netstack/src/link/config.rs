@@ -95,7 +95,7 @@ impl Default for Config {
             send_slots: 512,
             receive_slots: 512,
             max_stations: 128,
-            max_peers: 16_384,
+            max_peers: 14_000,
             max_groups: 2048,
             max_addresses: 1024,
             max_dhcp_transactions: 256,

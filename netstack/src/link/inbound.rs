@@ -3,7 +3,7 @@
 use core::net::IpAddr;
 
 use super::Link;
-use super::partitions::PartitionId;
+use super::partitions::{Partition, PartitionId};
 use crate::adapter::{Adapter, Management, Received};
 use crate::dma::engine::{GRH, PACKET, PAYLOAD};
 use crate::dma::pool::{Receiving, Slot};
@@ -28,10 +28,13 @@ struct Arrival<'a> {
 }
 
 impl<A: Adapter + Management> Link<A> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn accept(&mut self, slot: Slot<Receiving>, received: Received) {
         self.counters.received_packets += 1;
         self.counters.received_bytes += u64::from(received.len) - GRH_LEN as u64;
+        if let Some((header, len)) = self.convert_plain_datagram(&slot, received) {
+            return self.deliver(slot, &header, len);
+        }
         match self.convert_datagram(&slot, received) {
             Ok((header, len)) => self.deliver(slot, &header, len),
             Err(reason) => {
@@ -41,7 +44,38 @@ impl<A: Adapter + Management> Link<A> {
         }
     }
 
-    #[inline]
+    /// Nearly all traffic: unicast TCP or UDP from another port. [`Self::convert_datagram`] comes
+    /// to the same result, slowly.
+    #[inline(always)]
+    fn convert_plain_datagram(
+        &mut self,
+        slot: &Slot<Receiving>,
+        received: Received,
+    ) -> Option<(EthernetHeader, usize)> {
+        let Received { queue, len, source_lid, source_qpn, has_grh } = received;
+        if has_grh || source_lid == self.port.lid || self.observer.is_some() {
+            return None;
+        }
+        let bytes = self.dma.receive.bytes(slot);
+        let ether_type = u16_at(bytes, PAYLOAD);
+        let len = ip::plain(ether_type, bytes.get(PACKET..GRH + len as usize)?)?.len;
+        let (partition, destination) = self.receiver(queue)?;
+        let source = self.mac_of_sender(partition, source_lid, source_qpn);
+        let Partition { vlan, state, .. } = self.partition(partition);
+        state
+            .is_up()
+            .then_some((EthernetHeader { destination, source, vlan: *vlan, ether_type }, len))
+    }
+
+    /// The station that has a queue pair. Traffic for it keeps it from ageing out.
+    #[inline(always)]
+    fn receiver(&mut self, queue: Qpn) -> Option<(PartitionId, MacAddress)> {
+        let station = &mut self.stations[self.queues[self.queues.find(queue)?].station?];
+        station.last_heard = self.now;
+        Some((station.partition, station.mac))
+    }
+
+    #[inline(never)]
     fn convert_datagram(
         &mut self,
         slot: &Slot<Receiving>,
@@ -53,11 +87,7 @@ impl<A: Adapter + Management> Link<A> {
         if self.is_echo(&received, grh.as_ref()) {
             return Err(DropReason::OwnEcho);
         }
-        let queue = self.queues.find(received.queue).ok_or(DropReason::NoStation)?;
-        let station =
-            &mut self.stations[self.queues[queue].station.ok_or(DropReason::NoStation)?];
-        station.last_heard = self.now;
-        let (partition, own_mac) = (station.partition, station.mac);
+        let (partition, own_mac) = self.receiver(received.queue).ok_or(DropReason::NoStation)?;
         if self.observer.is_some() {
             self.observe_receive(slot, &received, grh, partition);
         }
@@ -158,7 +188,7 @@ impl<A: Adapter + Management> Link<A> {
         }
         let sender = LinkAddress::new(arrival.received.source_qpn, grh.source);
         if let Ok(peer) = self.learn_peer(arrival.partition, sender) {
-            self.list_sender(peer, Some(arrival.received.source_lid));
+            self.list_sender(peer, arrival.received.source_lid);
             arrival.header.source = self.peers[peer].mac;
         }
     }
@@ -201,7 +231,7 @@ impl<A: Adapter + Management> Link<A> {
         // A proxy speaks for others, and its LID says nothing about theirs.
         let Received { source_lid, source_qpn, .. } = arrival.received;
         if address.qpn == source_qpn && arrival.grh.is_none_or(|grh| grh.source == address.gid) {
-            self.list_sender(peer, Some(source_lid));
+            self.list_sender(peer, source_lid);
             self.follow_lid(self.peers[peer].route, source_lid);
             arrival.header.source = self.peers[peer].mac;
         }

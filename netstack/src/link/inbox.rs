@@ -85,7 +85,7 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// Puts `header` before the `len` bytes at [`PACKET`], and queues the frame.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(&mut self, slot: Slot<Receiving>, header: &EthernetHeader, len: usize) {
         let bytes = PACKET - header.header_len()..PACKET + len;
         header.emit(&mut self.dma.receive.bytes_mut(&slot)[bytes.start..PACKET]);

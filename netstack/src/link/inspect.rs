@@ -104,7 +104,10 @@ impl<A: Adapter + Management> Link<A> {
                 vlan: self.partition(peer.partition).vlan,
                 mac: peer.mac,
                 address: self.address_of_peer(peer),
-                lid: route.path.map(|path| path.lid).or(peer.lid),
+                lid: route
+                    .path
+                    .map(|path| path.lid)
+                    .or(Some(peer.lid).filter(|lid| lid.is_unicast())),
                 path: route.resolution(),
             }
         })

@@ -7,7 +7,7 @@ use super::Link;
 use super::oversize::Offender;
 use super::partitions::PartitionId;
 use super::queues::QueueId;
-use super::routes::{Datagram, RouteId};
+use super::routes::{Datagram, HandleId, RouteId};
 use super::stations::StationId;
 use crate::adapter::{Adapter, Management};
 use crate::dma::pool::{Sending, Slot};
@@ -58,6 +58,8 @@ pub struct Way {
     queue: QueueId,
     route: RouteId,
     remote_qpn: Qpn,
+    /// The route's handle, if the route need not be asked.
+    shortcut: Option<HandleId>,
 }
 
 #[derive(Clone, Copy)]
@@ -69,7 +71,7 @@ enum Target {
 }
 
 impl<A: Adapter + Management> Link<A> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn origin_of(&mut self, header: &EthernetHeader) -> Result<Origin, DropReason> {
         let EthernetHeader { destination, source, vlan, ether_type } = *header;
         if !matches!(ether_type, ether_type::IPV4 | ether_type::IPV6 | ether_type::ARP) {
@@ -85,18 +87,21 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// Converts and sends a packet, or frees its slot. The caller counts a drop.
-    #[inline]
+    #[inline(always)]
     pub(super) fn dispatch(&mut self, origin: &Origin, packet: Packet) -> Result<(), DropReason> {
         self.dispatch_leading(origin, packet).map(|_| ())
     }
 
     /// Also returns the way that it went, for further pieces of the same frame.
-    #[inline]
+    #[inline(always)]
     pub(super) fn dispatch_leading(
         &mut self,
         origin: &Origin,
         mut packet: Packet,
     ) -> Result<Option<Way>, DropReason> {
+        if let Some(way) = self.convert_plain(origin, &mut packet) {
+            return self.encapsulate(origin, packet, way).map(|()| Some(way));
+        }
         match self.convert(origin, &mut packet) {
             Ok(Some(way)) => self.encapsulate(origin, packet, way).map(|()| Some(way)),
             outcome => {
@@ -106,7 +111,7 @@ impl<A: Adapter + Management> Link<A> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn encapsulate(
         &mut self,
         origin: &Origin,
@@ -117,12 +122,33 @@ impl<A: Adapter + Management> Link<A> {
         let [high, low] = origin.ether_type.to_be_bytes();
         self.dma.send.bytes_mut(&packet.slot)[bytes.start..packet.start]
             .copy_from_slice(&[high, low, 0, 0]);
-        let Way { queue, route, remote_qpn } = way;
-        self.transmit(Datagram { slot: packet.slot, bytes, queue, route, remote_qpn })
+        let Way { queue, route, remote_qpn, shortcut } = way;
+        let datagram = Datagram { slot: packet.slot, bytes, queue, route, remote_qpn };
+        let Some(handle) = shortcut else { return self.transmit(datagram) };
+        self.stage(datagram, handle);
+        Ok(())
+    }
+
+    /// Nearly all traffic: TCP or UDP to a peer that the last packet reached. [`Self::convert`]
+    /// comes to the same result, slowly.
+    #[inline(always)]
+    fn convert_plain(&mut self, origin: &Origin, packet: &mut Packet) -> Option<Way> {
+        let plain =
+            ip::plain(origin.ether_type, &self.dma.send.bytes(&packet.slot)[packet.bytes()])?;
+        let station = &self.stations[origin.station];
+        let queue = station.queue?;
+        if plain.len > self.partition(origin.partition).mtu || station.sources.is_new(plain.source)
+        {
+            return None;
+        }
+        let (route, remote_qpn, handle) =
+            self.use_shortcut(self.find_peer(origin.partition, origin.destination)?)?;
+        packet.len = plain.len;
+        Some(Way { queue, route, remote_qpn, shortcut: Some(handle) })
     }
 
     /// `None` for an answer to the link's own probe, which goes no further.
-    #[inline]
+    #[inline(never)]
     fn convert(&mut self, origin: &Origin, packet: &mut Packet) -> Result<Option<Way>, DropReason> {
         let (target, ip) = if origin.ether_type == ether_type::ARP {
             (self.convert_arp(origin, packet)?, None)
@@ -155,7 +181,7 @@ impl<A: Adapter + Management> Link<A> {
                 Qpn::MULTICAST,
             ),
         };
-        Ok(Some(Way { queue, route, remote_qpn }))
+        Ok(Some(Way { queue, route, remote_qpn, shortcut: None }))
     }
 
     #[cold]

@@ -94,7 +94,7 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// The partition that carries frames with this tag, if it is up.
-    #[inline]
+    #[inline(always)]
     pub(super) fn partition_for(&self, vlan: Option<u16>) -> Result<PartitionId, DropReason> {
         let index = self.partitions.iter().position(|partition| partition.vlan == vlan);
         let id = PartitionId(index.ok_or(DropReason::UnmappedVlan)? as u8);
@@ -181,8 +181,10 @@ impl<A: Adapter + Management> Link<A> {
     /// The subnet manager may have lost our memberships and moved paths. Traffic goes on meanwhile.
     pub(super) fn reregister(&mut self) {
         self.repeat_requests();
-        let now = self.now;
-        self.routes.values_mut().for_each(|route| route.doubt(now));
+        let mut routes = Cursor::default();
+        while let Some(route) = routes.next(&self.routes, |_| true) {
+            self.doubt(route);
+        }
         for id in self.partition_ids() {
             self.join_broadcast(id);
         }

@@ -2,7 +2,7 @@
 
 use super::Link;
 use super::partitions::PartitionId;
-use super::routes::{Route, RouteId};
+use super::routes::{HandleId, Route, RouteId};
 use super::stations::MacKey;
 use super::table::{Id, Keyed};
 use crate::adapter::{Adapter, Management};
@@ -12,7 +12,7 @@ pub type PeerId = Id<Peer>;
 
 /// What a completion says about a sender, in one word.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct SenderKey(u64);
+struct SenderKey(u64);
 
 impl SenderKey {
     #[inline]
@@ -29,22 +29,32 @@ pub struct Peer {
     pub flags: u8,
     pub qpn: Qpn,
     pub route: RouteId,
-    /// Where it is listed among the senders.
-    pub lid: Option<Lid>,
+    /// Where it is listed among the senders, or 0.
+    pub lid: Lid,
+    /// The handle that its last packet took. The handle says whether that still holds.
+    shortcut: Option<HandleId>,
     /// Set by a send, and cleared by the search for a peer to forget.
     recently_used: bool,
+}
+
+impl Peer {
+    #[inline(always)]
+    fn sender_key(&self) -> SenderKey {
+        SenderKey::new(self.partition, self.lid, self.qpn)
+    }
 }
 
 impl Keyed for Peer {
     type Key = MacKey;
 
+    #[inline(always)]
     fn key(&self) -> MacKey {
         MacKey::new(self.partition, self.mac)
     }
 }
 
 impl<A: Adapter + Management> Link<A> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_peer(&self, partition: PartitionId, mac: MacAddress) -> Option<PeerId> {
         self.peers.find(MacKey::new(partition, mac))
     }
@@ -54,22 +64,39 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// The way to a peer, for a packet.
-    #[inline]
     pub(super) fn use_peer(&mut self, id: PeerId) -> (RouteId, Qpn) {
-        let peer = &mut self.peers[id];
-        peer.recently_used = true;
-        let (route, qpn, lid) = (peer.route, peer.qpn, peer.lid);
-        if let Some(path) = self.routes[route].path.as_ref().filter(|path| Some(path.lid) != lid) {
-            self.list_sender(id, Some(path.lid));
+        let Peer { route, qpn, .. } = self.peers[id];
+        if let Some(path) = self.routes[route].path {
+            self.list_sender(id, path.lid);
         }
+        let shortcut = self.open_shortcut(route);
+        let peer = &mut self.peers[id];
+        (peer.recently_used, peer.shortcut) = (true, shortcut);
         (route, qpn)
     }
 
+    /// The same without a look at the route, which among thousands would miss the cache.
+    #[inline(always)]
+    pub(super) fn use_shortcut(&mut self, id: PeerId) -> Option<(RouteId, Qpn, HandleId)> {
+        let peer = &mut self.peers[id];
+        let handle = peer.shortcut?;
+        peer.recently_used = true;
+        (self.handles.get(handle)?.shortcut_for == Some(peer.route))
+            .then_some((peer.route, peer.qpn, handle))
+    }
+
+    #[inline(always)]
+    fn find_sender(&self, key: SenderKey) -> Option<PeerId> {
+        self.senders.find(&key, |id| self.peers[id].sender_key())
+    }
+
     /// The source address for a packet without a GRH.
-    #[inline]
+    #[inline(always)]
     pub(super) fn mac_of_sender(&self, partition: PartitionId, lid: Lid, qpn: Qpn) -> MacAddress {
-        let known = self.senders.get(&SenderKey::new(partition, lid, qpn)).copied();
-        known.unwrap_or_else(|| MacAddress::for_unidentified(lid, qpn))
+        match self.find_sender(SenderKey::new(partition, lid, qpn)) {
+            Some(id) => self.peers[id].mac,
+            None => MacAddress::for_unidentified(lid, qpn),
+        }
     }
 
     /// Finds a peer or adds it, forgetting another if need be.
@@ -117,13 +144,14 @@ impl<A: Adapter + Management> Link<A> {
             flags,
             qpn,
             route,
-            lid: None,
+            lid: Lid::default(),
+            shortcut: None,
             recently_used: false,
         })
     }
 
     fn forget_peer(&mut self, id: PeerId) {
-        self.list_sender(id, None);
+        self.list_sender(id, Lid::default());
         let route = self.peers.remove(id).route;
         self.routes[route].peers -= 1;
         if self.routes[route].peers == 0 {
@@ -132,16 +160,18 @@ impl<A: Adapter + Management> Link<A> {
         self.counters.peers_forgotten += 1;
     }
 
-    /// Makes `lid` the one under which a peer's unicast is recognised.
-    pub(super) fn list_sender(&mut self, id: PeerId, lid: Option<Lid>) {
-        let peer = &mut self.peers[id];
-        let (old, mac) = (core::mem::replace(&mut peer.lid, lid), peer.mac);
-        let key = |lid| SenderKey::new(peer.partition, lid, peer.qpn);
-        if let Some(old) = old.map(key).filter(|old| self.senders.get(old) == Some(&mac)) {
-            self.senders.remove(&old);
+    /// Makes `lid` the one under which a peer's unicast is recognised. With 0, none is.
+    pub(super) fn list_sender(&mut self, id: PeerId, lid: Lid) {
+        if self.peers[id].lid == lid {
+            return;
         }
-        if let Some(lid) = lid {
-            self.senders.insert(key(lid), mac);
+        self.senders.remove(id, &self.peers[id].sender_key());
+        self.peers[id].lid = lid;
+        if lid != Lid::default() {
+            if let Some(earlier) = self.find_sender(self.peers[id].sender_key()) {
+                self.list_sender(earlier, Lid::default());
+            }
+            self.senders.insert(id, |id| self.peers[id].sender_key());
         }
     }
 }

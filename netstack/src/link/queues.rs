@@ -84,7 +84,7 @@ impl<A: Adapter + Management> Link<A> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn release_queue(&mut self, id: QueueId) {
         let queue = &mut self.queues[id];
         queue.users -= 1;

@@ -71,11 +71,6 @@ impl Route {
         }
     }
 
-    /// Lets the next packet ask again, whatever the last answer was.
-    pub fn doubt(&mut self, now: Instant) {
-        (self.stale, self.quiet_until) = (true, now);
-    }
-
     pub fn resolution(&self) -> Resolution {
         match (self.refusal, self.path) {
             (Some(refusal), _) => refusal,
@@ -106,6 +101,8 @@ impl Keyed for Route {
 pub struct Handle {
     pub address: AddressHandle,
     pub users: u32,
+    /// The route whose peers may use it without asking the route, which has nothing to add.
+    pub shortcut_for: Option<RouteId>,
 }
 
 /// A finished IPoIB payload, with where it is from and going.
@@ -125,7 +122,6 @@ pub struct Parked {
 
 impl<A: Adapter + Management> Link<A> {
     /// Sends a datagram, parks it or drops it. The caller counts a drop.
-    #[inline]
     pub(super) fn transmit(&mut self, datagram: Datagram) -> Result<(), DropReason> {
         match self.routes[datagram.route] {
             Route { handle: Some(handle), stale: false, held: false, .. } => {
@@ -172,18 +168,18 @@ impl<A: Adapter + Management> Link<A> {
         Ok(())
     }
 
-    #[inline]
-    fn stage(&mut self, datagram: Datagram, handle: HandleId) {
+    #[inline(always)]
+    pub(super) fn stage(&mut self, datagram: Datagram, handle: HandleId) {
         let to = self.pin(&datagram.slot, datagram.bytes.len(), datagram.queue, handle);
         let to = Addressing { remote_qpn: datagram.remote_qpn, ..to };
         if self.observer.is_some() {
-            self.observe_send(&datagram, to);
+            self.observe_send(&datagram.slot, datagram.bytes.clone(), datagram.route, to);
         }
         self.dma.stage_send(datagram.slot, datagram.bytes, to);
     }
 
     /// Keeps a queue and a handle alive until a slot's send completes. Addresses the queue itself.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pin(
         &mut self,
         slot: &Slot<Sending>,
@@ -200,8 +196,14 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     #[cold]
-    fn observe_send(&mut self, datagram: &Datagram, to: Addressing) {
-        let route = &self.routes[datagram.route];
+    fn observe_send(
+        &mut self,
+        slot: &Slot<Sending>,
+        bytes: Range<usize>,
+        route: RouteId,
+        to: Addressing,
+    ) {
+        let route = &self.routes[route];
         let path = route.path.unwrap_or_default();
         let envelope = Envelope {
             source_lid: self.port.lid,
@@ -214,7 +216,7 @@ impl<A: Adapter + Management> Link<A> {
             grh: path.is_global.then_some(Grh { source: self.port.gid, route: path.route }),
         };
         if let Some(observer) = &mut self.observer {
-            observer(&envelope, &self.dma.send.bytes(&datagram.slot)[datagram.bytes.clone()]);
+            observer(&envelope, &self.dma.send.bytes(slot)[bytes]);
         }
     }
 
@@ -236,21 +238,48 @@ impl<A: Adapter + Management> Link<A> {
 
     pub(super) fn create_handle(&mut self, path: &Path) -> Result<HandleId, Error> {
         let address = self.dma.control().create_address(path)?;
-        let handle = self.handles.insert(Handle { address, users: 1 });
+        let handle = self.handles.insert(Handle { address, users: 1, shortcut_for: None });
         Ok(handle.expect("room for a handle a route and a send slot"))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn release_handle(&mut self, id: HandleId) {
         let handle = &mut self.handles[id];
         handle.users -= 1;
         if handle.users == 0 {
-            let address = self.handles.remove(id).address;
-            self.dma.control().destroy_address(address);
+            self.destroy_handle(id);
         }
     }
 
+    #[cold]
+    fn destroy_handle(&mut self, id: HandleId) {
+        let address = self.handles.remove(id).address;
+        self.dma.control().destroy_address(address);
+    }
+
+    /// A route's handle, if packets need nothing else from the route.
+    pub(super) fn open_shortcut(&mut self, id: RouteId) -> Option<HandleId> {
+        let Route { handle, stale, held, .. } = self.routes[id];
+        let handle = handle.filter(|_| !stale && !held)?;
+        self.handles[handle].shortcut_for = Some(id);
+        Some(handle)
+    }
+
+    fn close_shortcut(&mut self, id: RouteId) {
+        if let Some(handle) = self.routes[id].handle {
+            self.handles[handle].shortcut_for = None;
+        }
+    }
+
+    /// Lets a route's next packet ask again, whatever the last answer was.
+    pub(super) fn doubt(&mut self, id: RouteId) {
+        self.close_shortcut(id);
+        let route = &mut self.routes[id];
+        (route.stale, route.quiet_until) = (true, self.now);
+    }
+
     fn retire_handle(&mut self, route: RouteId) {
+        self.close_shortcut(route);
         if let Some(handle) = self.routes[route].handle.take() {
             self.release_handle(handle);
         }
@@ -303,7 +332,7 @@ impl<A: Adapter + Management> Link<A> {
         let moved = |path: &Path| path.lid != lid && !path.is_global && lid.is_unicast();
         if let Some(path) = self.routes[id].path.filter(moved) {
             self.set_path(id, Some(Path { lid, ..path }));
-            self.routes[id].doubt(self.now);
+            self.doubt(id);
         }
     }
 

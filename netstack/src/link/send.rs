@@ -67,7 +67,7 @@ impl<A: Adapter + Management> Link<A> {
         self.settle(result)
     }
 
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, result: Result<(), SendError>) -> Result<(), SendError> {
         if let Err(SendError::Dropped(reason)) = result {
             self.counters.count_drop(reason);
@@ -78,7 +78,7 @@ impl<A: Adapter + Management> Link<A> {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_frame(
         &mut self,
         frame: &[u8],

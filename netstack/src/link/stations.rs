@@ -66,7 +66,7 @@ impl Keyed for Station {
 }
 
 impl<A: Adapter + Management> Link<A> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_station(
         &self,
         partition: PartitionId,
@@ -79,7 +79,7 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// Finds a station or admits a new one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn station_for(
         &mut self,
         partition: PartitionId,

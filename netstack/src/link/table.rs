@@ -1,23 +1,27 @@
 //! Bounded tables that allocate only when they are made.
 
 use alloc::vec::Vec;
-use core::hash::Hash;
+use core::hash::{BuildHasher, Hash};
 use core::marker::PhantomData;
+use core::num::NonZeroU32;
 use core::ops::{Deref, Index, IndexMut};
 
 use foldhash::fast::FixedState;
-
-/// A hash map for [`bounded_map`] to make.
-pub type Map<K, V> = hashbrown::HashMap<K, V, FixedState>;
-
-/// A map that never reallocates below `capacity` entries: at half load or less, hashbrown clears
-/// its tombstones in place.
-pub fn bounded_map<K, V>(capacity: usize, seed: u64) -> Map<K, V> {
-    Map::with_capacity_and_hasher(2 * (capacity + 1), FixedState::with_seed(seed))
-}
+use hashbrown::HashTable;
 
 /// Names an entry until it is removed. Whoever removes an entry first clears the ids that name it.
-pub struct Id<V>(u32, PhantomData<fn() -> V>);
+pub struct Id<V>(NonZeroU32, PhantomData<fn() -> V>);
+
+impl<V> Id<V> {
+    fn new(index: usize) -> Self {
+        Self(NonZeroU32::MIN.saturating_add(index as u32), PhantomData)
+    }
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
 
 impl<V> Clone for Id<V> {
     fn clone(&self) -> Self {
@@ -36,7 +40,7 @@ impl<V> PartialEq for Id<V> {
 /// Entries found by [`Id`].
 pub struct Slab<V> {
     entries: Vec<Option<V>>,
-    vacant: Vec<u32>,
+    vacant: Vec<Id<V>>,
     capacity: usize,
     /// Where the search for a victim goes on.
     hand: usize,
@@ -61,17 +65,23 @@ impl<V> Slab<V> {
         if self.room() == 0 {
             return None;
         }
-        let index = self.vacant.pop().unwrap_or_else(|| {
+        let id = self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(None);
-            self.entries.len() as u32 - 1
+            Id::new(self.entries.len() - 1)
         });
-        self.entries[index as usize] = Some(value);
-        Some(Id(index, PhantomData))
+        self.entries[id.index()] = Some(value);
+        Some(id)
+    }
+
+    /// For an id that may have outlived its entry: this may be nothing, or another entry.
+    #[inline(always)]
+    pub fn get(&self, id: Id<V>) -> Option<&V> {
+        self.entries.get(id.index())?.as_ref()
     }
 
     pub fn remove(&mut self, id: Id<V>) -> V {
-        self.vacant.push(id.0);
-        self.entries[id.0 as usize].take().expect("a live id")
+        self.vacant.push(id);
+        self.entries[id.index()].take().expect("a live id")
     }
 
     pub fn values(&self) -> impl Iterator<Item = &V> {
@@ -89,7 +99,7 @@ impl<V> Slab<V> {
         (0..2 * len).find_map(|_| {
             self.hand = (self.hand + 1) % len;
             let spare = self.entries[self.hand].as_mut().is_some_and(&mut is_spare);
-            spare.then_some(Id(self.hand as u32, PhantomData))
+            spare.then_some(Id::new(self.hand))
         })
     }
 }
@@ -99,14 +109,14 @@ impl<V> Index<Id<V>> for Slab<V> {
 
     #[inline]
     fn index(&self, id: Id<V>) -> &V {
-        self.entries[id.0 as usize].as_ref().expect("a live id")
+        self.entries[id.index()].as_ref().expect("a live id")
     }
 }
 
 impl<V> IndexMut<Id<V>> for Slab<V> {
     #[inline]
     fn index_mut(&mut self, id: Id<V>) -> &mut V {
-        self.entries[id.0 as usize].as_mut().expect("a live id")
+        self.entries[id.index()].as_mut().expect("a live id")
     }
 }
 
@@ -119,7 +129,7 @@ impl Cursor {
         let rest = slab.entries.get(self.0..)?;
         let index = self.0 + rest.iter().position(|entry| entry.as_ref().is_some_and(&wanted))?;
         self.0 = index + 1;
-        Some(Id(index as u32, PhantomData))
+        Some(Id::new(index))
     }
 }
 
@@ -130,33 +140,69 @@ pub trait Keyed {
     fn key(&self) -> Self::Key;
 }
 
+/// Finds a slab's entries by a key that each holds. It stores only their ids, so that it stays in
+/// the processor's cache with thousands of entries.
+pub struct Lookup<V> {
+    ids: HashTable<Id<V>>,
+    hasher: FixedState,
+}
+
+impl<V> Lookup<V> {
+    /// At half load or less, hashbrown clears its tombstones in place and never reallocates.
+    pub fn new(capacity: usize, seed: u64) -> Self {
+        Self {
+            ids: HashTable::with_capacity(2 * (capacity + 1)),
+            hasher: FixedState::with_seed(seed),
+        }
+    }
+
+    #[inline(always)]
+    pub fn find<K: Hash + Eq>(&self, key: &K, key_of: impl Fn(Id<V>) -> K) -> Option<Id<V>> {
+        self.ids.find(self.hasher.hash_one(key), |&id| key_of(id) == *key).copied()
+    }
+
+    /// No listed entry has the same key.
+    pub fn insert<K: Hash>(&mut self, id: Id<V>, key_of: impl Fn(Id<V>) -> K) {
+        let hash = |&id: &Id<V>| self.hasher.hash_one(key_of(id));
+        self.ids.insert_unique(hash(&id), id, hash);
+    }
+
+    pub fn remove<K: Hash>(&mut self, id: Id<V>, key: &K) {
+        if let Ok(entry) = self.ids.find_entry(self.hasher.hash_one(key), |&other| other == id) {
+            entry.remove();
+        }
+    }
+}
+
 /// A [`Slab`] whose entries are also found by key.
-pub struct Table<V: Keyed> {
+pub struct Table<V> {
     slab: Slab<V>,
-    ids: Map<V::Key, Id<V>>,
+    lookup: Lookup<V>,
 }
 
 impl<V: Keyed> Table<V> {
     pub fn new(capacity: usize, seed: u64) -> Self {
-        Self { slab: Slab::new(capacity), ids: bounded_map(capacity, seed) }
+        Self { slab: Slab::new(capacity), lookup: Lookup::new(capacity, seed) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, key: V::Key) -> Option<Id<V>> {
-        self.ids.get(&key).copied()
+        self.lookup.find(&key, |id| self.slab[id].key())
     }
 
     /// `None` if the table is full or has the key already.
     pub fn insert(&mut self, value: V) -> Option<Id<V>> {
-        let hashbrown::hash_map::Entry::Vacant(entry) = self.ids.entry(value.key()) else {
+        if self.find(value.key()).is_some() {
             return None;
-        };
-        Some(*entry.insert(self.slab.insert(value)?))
+        }
+        let id = self.slab.insert(value)?;
+        self.lookup.insert(id, |id| self.slab[id].key());
+        Some(id)
     }
 
     pub fn remove(&mut self, id: Id<V>) -> V {
         let value = self.slab.remove(id);
-        self.ids.remove(&value.key());
+        self.lookup.remove(id, &value.key());
         value
     }
 
@@ -169,7 +215,7 @@ impl<V: Keyed> Table<V> {
     }
 }
 
-impl<V: Keyed> Deref for Table<V> {
+impl<V> Deref for Table<V> {
     type Target = Slab<V>;
 
     fn deref(&self) -> &Slab<V> {
@@ -177,7 +223,7 @@ impl<V: Keyed> Deref for Table<V> {
     }
 }
 
-impl<V: Keyed> Index<Id<V>> for Table<V> {
+impl<V> Index<Id<V>> for Table<V> {
     type Output = V;
 
     #[inline]
@@ -186,7 +232,7 @@ impl<V: Keyed> Index<Id<V>> for Table<V> {
     }
 }
 
-impl<V: Keyed> IndexMut<Id<V>> for Table<V> {
+impl<V> IndexMut<Id<V>> for Table<V> {
     #[inline]
     fn index_mut(&mut self, id: Id<V>) -> &mut V {
         &mut self.slab[id]
@@ -208,7 +254,7 @@ mod tests {
     #[test]
     fn churn_neither_overfills_nor_reallocates_a_table() {
         let mut table = Table::new(100, 7);
-        let allocated = table.ids.allocation_size();
+        let allocated = table.lookup.ids.allocation_size();
         for key in 0..100_000 {
             if table.room() == 0 {
                 assert!(table.insert(key).is_none());
@@ -218,7 +264,7 @@ mod tests {
             let id = table.insert(key).unwrap();
             assert!(table.find(key) == Some(id));
         }
-        assert_eq!((table.len(), table.ids.len()), (100, 100));
-        assert_eq!(table.ids.allocation_size(), allocated);
+        assert_eq!((table.len(), table.lookup.ids.len()), (100, 100));
+        assert_eq!(table.lookup.ids.allocation_size(), allocated);
     }
 }

@@ -5,8 +5,8 @@ use core::net::IpAddr;
 use crate::DropReason;
 use crate::wire::dhcp::{self, CLIENT_PORT, SERVER_PORT};
 use crate::wire::ethernet::ether_type;
-use crate::wire::ip::{Layout, UDP_HEADER_LEN, protocol};
-use crate::wire::u16_at;
+use crate::wire::ip::{Layout, UDP_HEADER_LEN, protocol, v4, v6};
+use crate::wire::{array_at, u16_at, u32_at};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -27,6 +27,59 @@ pub struct IpPacket {
     /// Without any padding that the link added.
     pub len: usize,
     pub kind: Kind,
+}
+
+/// An address of either version as one number, which compares faster than an [`IpAddr`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PackedIp(u128);
+
+impl From<IpAddr> for PackedIp {
+    #[inline(always)]
+    fn from(ip: IpAddr) -> Self {
+        Self(match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
+            IpAddr::V6(ip) => ip.to_bits(),
+        })
+    }
+}
+
+/// What [`plain`] finds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Plain {
+    pub source: PackedIp,
+    pub len: usize,
+}
+
+/// A quick look for the common case: TCP or UDP, not for a DHCP port, with no IP options or
+/// extension headers. Where it finds one, [`inspect`] agrees and says [`Kind::Plain`].
+#[inline(always)]
+pub fn plain(ether_type: u16, packet: &[u8]) -> Option<Plain> {
+    const WITHOUT_OPTIONS: u8 = 0x45;
+    const V4_PROTOCOL: usize = 9;
+    const V4_SOURCE: usize = 12;
+    const V6_SOURCE: usize = 8;
+    let (source, len, protocol, least) = match ether_type {
+        ether_type::IPV4 => {
+            let head: &[u8; v4::HEADER_LEN + UDP_HEADER_LEN] = packet.first_chunk()?;
+            let port = u16_at(head, v4::HEADER_LEN + 2);
+            if head[0] != WITHOUT_OPTIONS || matches!(port, SERVER_PORT | CLIENT_PORT) {
+                return None;
+            }
+            let source = PackedIp(0xffff << 32 | u128::from(u32_at(head, V4_SOURCE)));
+            (source, usize::from(u16_at(head, v4::TOTAL_LEN)), head[V4_PROTOCOL], head.len())
+        }
+        ether_type::IPV6 => {
+            let head: &[u8; v6::HEADER_LEN] =
+                packet.first_chunk().filter(|head| head[0] >> 4 == 6)?;
+            let source = PackedIp(u128::from_be_bytes(array_at(head, V6_SOURCE)));
+            let len = head.len() + usize::from(u16_at(head, v6::PAYLOAD_LEN));
+            (source, len, head[v6::NEXT_HEADER], head.len() + UDP_HEADER_LEN)
+        }
+        _ => return None,
+    };
+    let is_plain =
+        matches!(protocol, protocol::TCP | protocol::UDP) && (least..=packet.len()).contains(&len);
+    is_plain.then_some(Plain { source, len })
 }
 
 /// Checks a packet's version and lengths. Checksums are for its receiver to check.

@@ -1,6 +1,6 @@
 //! The Ethernet II header, with at most one 802.1Q tag.
 
-use super::{array_at, emit_into, put, u16_at};
+use super::{array_at, put, u16_at};
 use crate::{DropReason, MacAddress};
 
 pub mod ether_type {
@@ -27,7 +27,7 @@ impl EthernetHeader {
 
     /// Also gives the header's length in `frame`. A tag with id 0 carries only a priority, so it
     /// counts towards that length but yields no VLAN.
-    #[inline]
+    #[inline(always)]
     pub fn parse(frame: &[u8]) -> Result<(Self, usize), DropReason> {
         if frame.len() < Self::LEN {
             return Err(DropReason::Truncated);
@@ -55,19 +55,15 @@ impl EthernetHeader {
     }
 
     /// Writes nothing if `out` is shorter than [`Self::header_len`].
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, out: &mut [u8]) {
-        let mut bytes = [0; Self::TAGGED_LEN];
-        put(&mut bytes, 0, &self.destination.octets());
-        put(&mut bytes, 6, &self.source.octets());
+        let Some(out) = out.get_mut(..self.header_len()) else { return };
+        put(out, 0, &self.destination.octets());
+        put(out, 6, &self.source.octets());
         if let Some(vlan) = self.vlan {
-            put(&mut bytes, 12, &ether_type::VLAN.to_be_bytes());
-            put(&mut bytes, 14, &(vlan & VLAN_ID).to_be_bytes());
-            put(&mut bytes, 16, &self.ether_type.to_be_bytes());
-            emit_into(out, &bytes);
-        } else {
-            put(&mut bytes, 12, &self.ether_type.to_be_bytes());
-            emit_into(out, &bytes[..Self::LEN]);
+            put(out, 12, &ether_type::VLAN.to_be_bytes());
+            put(out, 14, &(vlan & VLAN_ID).to_be_bytes());
         }
+        put(out, self.header_len() - 2, &self.ether_type.to_be_bytes());
     }
 }

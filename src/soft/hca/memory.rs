@@ -20,7 +20,7 @@ struct Window {
 
 impl Window {
     /// The part of the region that `buffer` names, if the device can reach all of it.
-    #[inline]
+    #[inline(always)]
     fn locate(&self, buffer: &Buffer, faults: &Faults) -> Option<NonNull<[u8]>> {
         let mask = if faults.truncated_addresses { u32::MAX.into() } else { u64::MAX };
         let start = (buffer.address.get() & mask).checked_sub(self.address)?;
@@ -83,14 +83,14 @@ impl Memory {
     }
 
     /// A posted send's bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn readable(&self, buffer: &Buffer, faults: &Faults) -> Option<&[u8]> {
         // SAFETY: the range is inside the live mapping, and nobody writes a posted send.
         self.send.locate(buffer, faults).map(|range| unsafe { range.as_ref() })
     }
 
     /// A posted receive's bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn writable(&mut self, buffer: &Buffer, faults: &Faults) -> Option<&mut [u8]> {
         // SAFETY: the range is inside the live mapping, and nobody else touches a posted receive.
         self.receive.locate(buffer, faults).map(|mut range| unsafe { range.as_mut() })

@@ -24,7 +24,7 @@ impl Hca {
 
     /// Takes a packet of `len` bytes, which `copy` writes to a slice of that length. Returns false,
     /// having done nothing, if the packet is wanted but no receive is posted.
-    #[inline]
+    #[inline(always)]
     pub(in crate::soft) fn deliver(
         &mut self,
         port: &Attributes,
@@ -48,6 +48,7 @@ impl Hca {
         true
     }
 
+    #[inline(never)]
     fn deliver_to_group(
         &mut self,
         port: &Attributes,
@@ -77,7 +78,7 @@ impl Hca {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver_to_queue(
         &mut self,
         index: QueueIndex,
@@ -115,7 +116,7 @@ impl Hca {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(
         &mut self,
         buffer: &Buffer,

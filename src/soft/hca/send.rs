@@ -55,7 +55,7 @@ impl Hca {
         accepted
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept_send(&mut self, request: &SendRequest, is_inline: bool) -> bool {
         let queue = self.queues.find(request.queue);
         let is_full = |index| self.queues[index].outstanding >= self.queues[index].depth;
@@ -111,7 +111,7 @@ impl Hca {
     }
 
     /// Returns whether the send has left.
-    #[inline]
+    #[inline(always)]
     fn send_one(
         &mut self,
         position: usize,
