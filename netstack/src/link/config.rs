@@ -128,6 +128,7 @@ impl Config {
     }
 
     /// Finds what [`Link::new`](crate::Link::new) would refuse, without an adapter.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), Error> {
         const MOST_SLOTS: usize = 1 << 15;
         const MOST_ENTRIES: usize = 1 << 20;
