@@ -12,8 +12,9 @@ BUILD_PACKAGES = gcc libc6-dev cmake pkgconf python3 libclang-dev \
 DEMO_PACKAGES = iproute2 iputils-ping
 TEST_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 procps socat tcpdump tshark \
 	dnsmasq-base dhcpcd-base isc-dhcp-client udhcpc
+BENCH_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 jq openvpn procps valgrind vde2
 
-.PHONY: build demo test interop deb toolchain
+.PHONY: build demo test interop bench deb toolchain
 
 build: toolchain
 	$(CARGO) build --locked --release
@@ -29,6 +30,12 @@ test: toolchain
 # Against Linux and OpenSM, in QEMU. SCENARIOS="traffic dhcp" runs only those.
 interop: toolchain
 	tests/interop/run $(SCENARIOS)
+
+# Needs root. BENCH="ipoib veth-plain --rounds 3" measures only those.
+bench: build
+	@scripts/install-packages $(BENCH_PACKAGES)
+	bench/run $(TARGET_DIR)/release/ipoib $(BENCH) --link "$$($(CARGO) bench --locked --no-run --bench link \
+		--message-format json-render-diagnostics | jq -r 'select(.target.name == "link") | .executable')"
 
 # Leaves the package in target/deb.
 deb: build

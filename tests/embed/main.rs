@@ -7,6 +7,7 @@ mod footprint;
 mod heap;
 mod interface;
 mod sockets;
+mod steady_state;
 
 // The firmware example's adapter, whose memory is static and which allocates nothing a packet.
 #[path = "../../netstack/examples/firmware/memory.rs"]
