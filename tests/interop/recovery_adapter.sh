@@ -134,6 +134,8 @@ the_adapter_disappears() {
 	mark_log ours unprivileged
 	flood ours 10.0.0.1
 	flood unprivileged 10.0.0.1
+	# Or else its leaves, unanswered, would hold up the removal.
+	ip -n linux link set ib0 down
 	stop_sm
 	timeout 60 rmmod vib
 	stop_floods
