@@ -48,6 +48,8 @@
 //! system, or for another adapter, depend on [`netstack`] alone.
 
 #[doc(hidden)]
+pub mod credentials;
+#[doc(hidden)]
 pub mod hosted;
 mod interface;
 mod memory;

@@ -41,6 +41,15 @@ fn each_namespace_sees_its_own_driver_and_its_peers() {
     });
 }
 
+#[test]
+fn a_container_that_cannot_see_the_drivers_process_gets_its_status() {
+    sandboxed(&[], || {
+        let host = Host::new(1);
+        let _driver = host.up("");
+        assert!(host.run("unshare --pid --fork ipoib status").starts_with("ib0: up"));
+    });
+}
+
 fn socket_address(host: Host) -> SocketAddr {
     let names = host.link()["altnames"].take();
     assert_eq!(names.as_array().unwrap().len(), 1);

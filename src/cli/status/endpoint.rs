@@ -10,7 +10,8 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use ipoib::credentials::peer_user;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -87,7 +88,7 @@ pub fn ask(interface: &InterfaceName) -> anyhow::Result<String> {
     let stream = connect(name).map_err(silent)?;
 
     // A persistent interface keeps the name after its driver has gone, and anyone may bind it then.
-    let owner = sockopt::socket_peercred(&stream)?.uid;
+    let owner = peer_user(&stream)?;
     let is_publisher = name.starts_with(&format!("{PREFIX}{}-", owner.as_raw()));
     if found.is_persistent_tap && !is_publisher && !owner.is_root() {
         return Err(not_running());
