@@ -9,7 +9,7 @@ use ipoib_netstack::adapter::{
     Adapter, AddressHandle, Completion, Event, MAD_LEN, Management, Path, PortInfo, QueueConfig,
     ReceiveRequest, Regions, SendRequest,
 };
-use ipoib_netstack::{Gid, Lid, PKey, Qpn};
+use ipoib_netstack::{Gid, Lid, PKey, Qpn, Rate};
 use rustix::event::{Timespec, epoll};
 
 use super::device::{Device, PortAttributes};
@@ -112,6 +112,15 @@ fn query(device: &Device, port: u8) -> Result<PortAttributes, Error> {
     device.port(port).map_err(|error| errors::failure("query the port", &error))
 }
 
+/// Asks for pacing only on a path that is slower than the port. mlx4's provider and older ones of
+/// mlx5 give the code to the adapter unchecked, and mlx5 has only four bits for it.
+fn static_rate(path: Rate, port: Rate) -> Rate {
+    match (path.megabits(), port.megabits()) {
+        (Some(path), Some(port)) if path >= port => Rate::default(),
+        _ => path,
+    }
+}
+
 fn registered(queues: &mut Option<Queues>) -> Result<&mut Queues, Error> {
     queues.as_mut().ok_or(Error::new(
         ErrorKind::InvalidInput,
@@ -189,6 +198,7 @@ unsafe impl Adapter for VerbsPort {
     fn create_address(&mut self, path: &Path) -> Result<AddressHandle, Error> {
         let mut path = *path;
         path.is_global |= self.attributes.needs_grh;
+        path.rate = static_rate(path.rate, self.attributes.info.rate);
         let address = Address::new(Arc::clone(&self.device), self.number, &path)
             .map_err(|error| errors::failure("create an address handle", &error))?;
         Ok(registered(&mut self.queues)?.add_address(address))
@@ -281,5 +291,20 @@ impl Management for VerbsPort {
 impl AsFd for VerbsPort {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_path_slower_than_the_port_is_paced() {
+        // From `enum ibv_rate`.
+        let [unpaced, gbps_10, gbps_56, gbps_200] = [0, 3, 12, 17].map(Rate::from_code);
+        assert_eq!(static_rate(gbps_56, gbps_56), unpaced);
+        assert_eq!(static_rate(gbps_200, gbps_56), unpaced);
+        assert_eq!(static_rate(gbps_10, gbps_56), gbps_10);
+        assert_eq!(static_rate(gbps_56, Rate::default()), gbps_56);
     }
 }

@@ -38,7 +38,7 @@ unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     /// Creates one in the reset state.
-    pub(super) fn new(shared: Arc<Shared>, port: u8, config: QueueConfig) -> io::Result<Self> {
+    pub(super) fn new(shared: Arc<Shared>, port: u8, mut config: QueueConfig) -> io::Result<Self> {
         let has_own_receives = u32::from(shared.receive_queue().is_none());
         let mut init = ffi::ibv_qp_init_attr {
             send_cq: shared.completion_queue(),
@@ -59,6 +59,8 @@ impl QueuePair {
         if raw.is_null() {
             return Err(io::Error::last_os_error());
         }
+        // hfi1 and qib grant none without failing, and would then ignore the inline flag.
+        config.max_inline = config.max_inline.min(init.cap.max_inline_data);
         Ok(Self { raw, port, config, groups: BTreeSet::new(), shared })
     }
 

@@ -156,6 +156,8 @@ impl Queues {
         self.pair(number)?
             .reset()
             .map_err(|error| errors::failure("reset a queue pair", &error))?;
+        // hfi1 and qib purge nothing, and a late flush would name a send that is forgotten below.
+        while self.collect(CHAIN_LEN, events) == CHAIN_LEN {}
 
         if let Some(queue) = self.queues.get_mut(&number) {
             self.sends_outstanding -= queue.sends.len();
