@@ -169,7 +169,9 @@ fn send_error<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
         rig.expect(b"wrong key")?;
         return Err(Stop::Skipped("the adapter does not check local keys"));
     }
-    require!(failed == Err(WorkError::Protection), "a send with a wrong key ended as {failed:?}");
+    // hfi1 and qib check the key during the post, and do not say why they refuse.
+    let is_refused = matches!(failed, Err(WorkError::Protection | WorkError::Operation));
+    require!(is_refused, "a send with a wrong key ended as {failed:?}");
     rig.send(&route, b"flushed")?;
     let flushed = rig.next_sent()?;
     require!(flushed == Err(WorkError::Flushed), "the send behind it ended as {flushed:?}");
@@ -185,6 +187,11 @@ fn receive_error<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
     let route = rig.loopback()?;
     rig.post_receives(1, GRH_LEN + 64)?;
     rig.send(&route, &pattern(200, 0))?;
+    if !rig.anything_arrives()? {
+        // As hfi1 and qib do. The buffer must then serve the next datagram.
+        rig.round_trip(&route, b"short enough")?;
+        return Err(Stop::Skipped("the adapter drops a datagram that exceeds its buffer"));
+    }
     let arrived = rig.next_arrived()?.map(|datagram| datagram.received);
     require!(arrived == Err(WorkError::Length), "too short a receive ended as {arrived:?}");
     let sent = rig.next_sent()?;

@@ -315,21 +315,33 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
         Ok(())
     }
 
-    /// Polls until `take` gives something.
-    fn await_one<T>(
+    /// Polls until `take` gives something, or patience runs out.
+    fn poll_until<T>(
         &mut self,
-        what: &str,
         mut take: impl FnMut(&mut Self) -> Option<T>,
-    ) -> Result<T, Stop> {
+    ) -> Result<Option<T>, Stop> {
         for _ in 0..PATIENCE {
             if let Some(found) = take(self) {
-                return Ok(found);
+                return Ok(Some(found));
             }
             if self.poll()? == 0 {
                 (self.wait)();
             }
         }
-        Err(Stop::Failed(format!("{what} never came")))
+        Ok(None)
+    }
+
+    fn await_one<T>(
+        &mut self,
+        what: &str,
+        take: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T, Stop> {
+        self.poll_until(take)?.ok_or_else(|| Stop::Failed(format!("{what} never came")))
+    }
+
+    /// Waits for a receive to complete, and leaves it to be taken.
+    pub fn anything_arrives(&mut self) -> Result<bool, Stop> {
+        Ok(self.poll_until(|rig| rig.arrived.front().map(drop))?.is_some())
     }
 
     pub fn next_sent(&mut self) -> Result<Result<(), WorkError>, Stop> {
