@@ -23,6 +23,9 @@ pub enum PoolMemory {
     ///
     /// A missing file is created, and removed again at the end. An existing one must be empty, all
     /// zeros, or an earlier pool: a file that holds anything else is refused and left as it is.
+    ///
+    /// The file is the driver's memory, and its lock is only advisory. Writing to it while it is in
+    /// use corrupts the driver, truncating it raises `SIGBUS`, and whoever may read it sees packets.
     File(PathBuf),
 }
 
