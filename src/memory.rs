@@ -1,6 +1,7 @@
 //! The memory behind the buffer pools: one mapping, which no child process inherits.
 #![allow(unsafe_code)]
 
+#[deny(unsafe_code)]
 mod file;
 
 use std::{ffi::c_void, fmt, fs, io, path::PathBuf, ptr, ptr::NonNull, str::FromStr};
