@@ -8,7 +8,7 @@ use ipoib_netstack::wire::virtio::Offload;
 
 use crate::heap;
 
-const DATA: [u8; 60_000] = [7; 60_000];
+static DATA: [u8; 60_000] = [7; 60_000];
 
 fn frames(from: MacAddress, to: MacAddress) -> [(Vec<u8>, Offload); 2] {
     let ip = || {
