@@ -1,6 +1,7 @@
 //! Moves frames between the TAP and a link, in bounded batches and with no allocation.
 
 use std::io::IoSlice;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use ipoib::Port;
@@ -14,7 +15,12 @@ use super::Tap;
 const BUFFER_LEN: usize = Offload::LEN + 14 + 8 + 40 + 65_535;
 /// One turn's share in each direction, so that neither starves the other, or the link's timers.
 const FRAMES_PER_TURN: usize = 64;
-const BYTES_PER_TURN: usize = 256 * 1024;
+const DELIVERED_PER_TURN: usize = 512 * 1024;
+const SENT_PER_TURN: usize = 128 * 1024;
+/// Frames in one turn that count as a burst.
+const BURST: usize = 16;
+/// A yield that lasts this long went to a process that does not sleep, not to a reader of ours.
+const LONG_YIELD: Duration = Duration::from_millis(1);
 /// The most slices that the link lends for one frame, and our header.
 const MOST_PARTS: usize = 128;
 
@@ -25,6 +31,7 @@ pub struct Pump {
     unsent: Option<Unsent>,
     /// False once a read has found nothing, so that no system call is spent on asking again.
     may_have_frames: bool,
+    next_yield: Instant,
     lost: Lost,
 }
 
@@ -45,7 +52,14 @@ pub struct Lost {
 impl Pump {
     pub fn new(tap: Tap) -> Self {
         let buffer = vec![0; BUFFER_LEN].into();
-        Self { tap, buffer, unsent: None, may_have_frames: true, lost: Lost::default() }
+        Self {
+            tap,
+            buffer,
+            unsent: None,
+            may_have_frames: true,
+            next_yield: Instant::now(),
+            lost: Lost::default(),
+        }
     }
 
     pub fn tap(&self) -> &Tap {
@@ -84,7 +98,7 @@ impl Pump {
     fn deliver(&mut self, link: &mut Link<Port>) -> bool {
         let tap = &self.tap;
         let (mut frames, mut bytes) = (0, 0);
-        while frames < FRAMES_PER_TURN && bytes < BYTES_PER_TURN {
+        while frames < FRAMES_PER_TURN && bytes < DELIVERED_PER_TURN {
             let mut written = |result: Result<usize, Errno>| result.map(|len| bytes += len).is_ok();
             let found = if tap.has_offload() {
                 link.receive_coalesced(|offload, parts| written(write_parts(tap, offload, parts)))
@@ -98,12 +112,27 @@ impl Pump {
             }
             frames += 1;
         }
+        if frames >= BURST {
+            self.let_readers_run();
+        }
         frames > 0
+    }
+
+    /// A reader that waits for this core would otherwise find its socket overflowed.
+    fn let_readers_run(&mut self) {
+        let start = Instant::now();
+        if start >= self.next_yield {
+            std::thread::yield_now();
+            let waited = start.elapsed();
+            if waited > LONG_YIELD {
+                self.next_yield = start + 3 * waited;
+            }
+        }
     }
 
     fn send(&mut self, link: &mut Link<Port>) -> anyhow::Result<bool> {
         let (mut frames, mut bytes) = (0, 0);
-        while frames < FRAMES_PER_TURN && bytes < BYTES_PER_TURN {
+        while frames < FRAMES_PER_TURN && bytes < SENT_PER_TURN {
             let Some(mut unsent) = self.next_frame()? else { break };
             let (frame, first_piece) = (&self.buffer[..unsent.len], unsent.next_piece);
             let result = if !self.tap.has_offload() {

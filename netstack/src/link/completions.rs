@@ -11,6 +11,8 @@ use crate::{DropReason, Error};
 
 /// Bounds the work of one poll, so that the other direction gets its turn.
 const BATCHES_A_POLL: usize = 4;
+/// With this many frames waiting, a further batch would push them out of the processor's cache.
+const WARM_FRAMES: usize = 128;
 
 /// What a send keeps alive.
 #[derive(Clone, Copy)]
@@ -44,7 +46,7 @@ impl<A: Adapter + Management> Link<A> {
                 }
             }
             total += count;
-            if count < BATCH {
+            if count < BATCH || self.inbox.len() >= WARM_FRAMES {
                 break;
             }
         }

@@ -12,6 +12,10 @@ use crate::wire::ethernet::EthernetHeader;
 use crate::wire::virtio::Offload;
 use crate::{DropReason, MacAddress};
 
+/// A TAP's sender always has more. Running further ahead of the adapter than this gains nothing,
+/// and pushes the slots out of the processor's cache before they are read.
+const WARM_SENDS: usize = 128;
+
 /// Why [`Link::send`] did not send a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -60,6 +64,10 @@ impl<A: Adapter + Management> Link<A> {
         offload: &Offload,
         next_piece: &mut usize,
     ) -> Result<(), SendError> {
+        let ahead = self.dma.staged_sends() + self.dma.posted_sends();
+        if ahead >= WARM_SENDS && self.state().is_up() && !self.config.replaying {
+            return Err(SendError::Busy);
+        }
         let result = self.take_frame(frame, offload, Some(next_piece));
         if result != Err(SendError::Busy) {
             *next_piece = 0;
