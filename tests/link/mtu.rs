@@ -132,3 +132,18 @@ fn a_damaged_segment_is_never_merged() {
     }) {}
     assert_eq!(frames, [(200, true), (100, false), (200, true)], "the host checks that one itself");
 }
+
+#[test]
+fn a_tap_is_held_back_well_before_a_large_pool_is_full() {
+    let mut net = Net::empty();
+    net.add(ipoib_netstack::Config::default());
+    net.add(config(|_| ()));
+    let peer = net.introduce(0, 1);
+    assert!(net.reaches(0, peer, 1));
+    let packet = frame(peer, net.mac(0), &udp_of(100, true));
+    let offer = |net: &mut Net| net.link(0).send_offloaded(&packet, &Offload::default(), &mut 0);
+    assert_eq!((0..512).take_while(|_| offer(&mut net).is_ok()).count(), 128);
+    assert_eq!(offer(&mut net), Err(SendError::Busy));
+    net.settle();
+    assert_eq!((net.delivered(1).len(), offer(&mut net)), (128, Ok(())));
+}

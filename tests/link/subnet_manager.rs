@@ -153,3 +153,15 @@ fn an_idle_link_wakes_only_to_rejoin_and_to_query() {
     // A rejoin every 30 to 40 s, and a query every 125 s.
     assert!(net.run(seconds(1200)) <= 1200 / 30 + 10 + 1);
 }
+
+#[test]
+fn a_busy_peers_path_is_asked_for_again_after_a_reregister() {
+    let mut net = Net::of(2);
+    let peer = net.introduce(0, 1);
+    assert!((0..5).all(|_| net.reaches(0, peer, 1)));
+    net.fabric.change_lid(net.id(1));
+    net.fabric.restart_sm();
+    net.run(millis(100));
+    assert!(!net.reaches(0, peer, 1), "this one takes the old path, and starts the query");
+    assert!((0..5).all(|_| net.reaches(0, peer, 1)));
+}

@@ -1,7 +1,7 @@
 //! Seeded, so that every run tries the same cases. The fuzz targets do the exploring.
 
 use ipoib_netstack::translate::split::Split;
-use ipoib_netstack::translate::{checksum, nd};
+use ipoib_netstack::translate::{checksum, ip, nd};
 use ipoib_netstack::{Gid, LinkAddress, MacAddress, Qpn};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -52,6 +52,15 @@ proptest! {
         }
         let fields = [0, mtu, size, mtu, size].map(u16::to_ne_bytes);
         checks::offload(&[fields.as_flattened(), &packet].concat());
+    }
+
+    #[test]
+    fn the_quick_look_never_contradicts_the_full_one(packet in damaged()) {
+        for ether_type in [0x0800, 0x86dd] {
+            let Some(plain) = ip::plain(ether_type, &packet) else { continue };
+            let full = ip::inspect(ether_type, &packet).unwrap();
+            prop_assert_eq!((plain.source, plain.len, ip::Kind::Plain), (full.source.into(), full.len, full.kind));
+        }
     }
 }
 
