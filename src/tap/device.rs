@@ -55,7 +55,10 @@ impl Tap {
     }
 
     pub fn set_carrier(&self, on: bool) -> io::Result<()> {
-        ioctl::set_carrier(self.as_fd(), on)
+        ioctl::set_carrier(self.as_fd(), on)?;
+        // The kernel acts on a carrier later, or when someone asks about the interface.
+        drop(self.interface.describe());
+        Ok(())
     }
 }
 

@@ -39,6 +39,8 @@ pub struct Description {
     pub mtu: usize,
     /// Whether it is a port of a bridge or the like.
     pub is_enslaved: bool,
+    /// Whether the kernel has acted on its carrier. Until then it drops what is sent there.
+    pub is_running: bool,
     pub is_bridge: bool,
     pub is_persistent_tap: bool,
     pub alternative_names: Vec<String>,
@@ -181,6 +183,7 @@ fn parse_link(body: &[u8]) -> Option<Description> {
         mac: find(all, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).map(MacAddress::new),
         mtu: u32_at(find(all, libc::IFLA_MTU)?, 0)? as usize,
         is_enslaved: find(info, libc::IFLA_INFO_SLAVE_KIND).is_some_and(|kind| text(kind) != "vrf"),
+        is_running: u32_at(body, 8).is_some_and(|flags| flags & libc::IFF_RUNNING as u32 != 0),
         is_bridge: kind == "bridge",
         is_persistent_tap: kind == "tun"
             && find(data, IFLA_TUN_TYPE) == Some(&[libc::IFF_TAP as u8])

@@ -93,9 +93,14 @@ impl Node {
 
         let link = driver.hosted().link_mut().context("the software adapter is gone")?;
         let (identity, arp_request) = (Identity::of(link)?, watch_for_question(link));
+        let interface = driver.interface();
         let thread = thread::Builder::new().spawn(move || driver.run().map(|()| driver))?;
-        // The driver answers only once it has turned the carrier on.
-        remote.snapshot().context("the driver did not start")?;
+        // A lost ARP request would be overtaken by the other node's announcement.
+        let deadline = Instant::now() + PATIENCE;
+        while !interface.describe()?.is_some_and(|it| it.is_running) {
+            ensure!(Instant::now() < deadline, "the driver did not start");
+            thread::sleep(Duration::from_millis(1));
+        }
         Ok(Self { identity, remote, thread, arp_request })
     }
 
