@@ -2,7 +2,7 @@
 //!
 //! Any piece can be written at any time, so a sender that runs out of slots resumes where it stopped.
 
-use super::checksum::{self, VALID};
+use super::checksum;
 use crate::DropReason;
 use crate::wire::ip::{
     self, Layout, MAX_LEN, UDP_CHECKSUM, UDP_HEADER_LEN, UDP_LEN, protocol, v4, v6,
@@ -146,19 +146,29 @@ impl Split {
             return len;
         }
         if self.is_ipv4 {
-            put_u16(network, v4::ID, u16_at(network, v4::ID).wrapping_add(index as u16));
-            checksum::set_ipv4(network);
+            put_u16(network, v4::ID, u16_at(packet, v4::ID).wrapping_add(index as u16));
+            put_u16(network, v4::CHECKSUM, 0);
         }
         let transport_len = (transport.len() + data.len()) as u16;
-        let pseudo_header = checksum::add(self.pseudo_header, transport_len);
-        let outside = checksum::add(pseudo_header, checksum::copy_and_sum(out_data, data));
         if self.pieces == Pieces::Segments {
             advance_tcp(transport, offset, is_last);
-            checksum::set(transport, tcp::CHECKSUM, outside, VALID);
+            put_u16(transport, tcp::CHECKSUM, 0);
         } else {
             put_u16(transport, UDP_LEN, transport_len);
-            let value = checksum::set(transport, UDP_CHECKSUM, outside, VALID);
+            put_u16(transport, UDP_CHECKSUM, 0);
+        }
+        // The data comes between writing the headers and summing them: reading a word whose parts
+        // were only just written stalls the processor.
+        let pseudo_header = checksum::add(self.pseudo_header, transport_len);
+        let outside = checksum::add(pseudo_header, checksum::copy_and_sum(out_data, data));
+        let value = !checksum::add(outside, checksum::sum(transport));
+        if self.pieces == Pieces::Segments {
+            put_u16(transport, tcp::CHECKSUM, value);
+        } else {
             put_u16(transport, UDP_CHECKSUM, checksum::for_udp(value));
+        }
+        if self.is_ipv4 {
+            put_u16(network, v4::CHECKSUM, !checksum::sum(network));
         }
         len
     }

@@ -49,13 +49,22 @@ mod x86 {
         has_avx512::get().then(|| unsafe { with_avx512(to, from) })
     }
 
+    /// Two loops, so that neither asks for each block whether to copy it.
+    #[inline(always)]
+    fn copy_each(to: &mut [Block], from: &[Block], mut add: impl FnMut(Block)) {
+        if to.is_empty() {
+            return from.iter().copied().for_each(add);
+        }
+        for (to, &block) in to.iter_mut().zip(from) {
+            *to = block;
+            add(block);
+        }
+    }
+
     #[target_feature(enable = "avx2")]
     fn with_avx2(to: &mut [Block], from: &[Block]) -> u16 {
         let (mut whole, mut upper) = (_mm256_setzero_si256(), _mm256_setzero_si256());
-        for (index, &block) in from.iter().enumerate() {
-            if let Some(to) = to.get_mut(index) {
-                *to = block;
-            }
+        copy_each(to, from, |block| {
             // SAFETY: the sizes are equal, and any bits are valid for both types.
             let [a, b] = unsafe { transmute::<Block, [__m256i; 2]>(block) };
             whole = _mm256_add_epi32(whole, _mm256_add_epi32(a, b));
@@ -63,7 +72,7 @@ mod x86 {
                 upper,
                 _mm256_add_epi32(_mm256_srli_epi32(a, 16), _mm256_srli_epi32(b, 16)),
             );
-        }
+        });
         let lanes = _mm256_add_epi32(_mm256_sub_epi32(whole, _mm256_slli_epi32(upper, 16)), upper);
         // SAFETY: as above.
         fold(unsafe { transmute::<__m256i, [u32; 8]>(lanes) }.into_iter().sum())
@@ -72,15 +81,12 @@ mod x86 {
     #[target_feature(enable = "avx512f")]
     fn with_avx512(to: &mut [Block], from: &[Block]) -> u16 {
         let (mut whole, mut upper) = (_mm512_setzero_si512(), _mm512_setzero_si512());
-        for (index, &block) in from.iter().enumerate() {
-            if let Some(to) = to.get_mut(index) {
-                *to = block;
-            }
+        copy_each(to, from, |block| {
             // SAFETY: the sizes are equal, and any bits are valid for both types.
             let words = unsafe { transmute::<Block, __m512i>(block) };
             whole = _mm512_add_epi32(whole, words);
             upper = _mm512_add_epi32(upper, _mm512_srli_epi32(words, 16));
-        }
+        });
         let lanes = _mm512_add_epi32(_mm512_sub_epi32(whole, _mm512_slli_epi32(upper, 16)), upper);
         fold(_mm512_reduce_add_epi32(lanes).cast_unsigned())
     }
