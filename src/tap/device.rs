@@ -6,11 +6,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, anyhow, bail};
+use ipoib_netstack::translate::coalesce::Merging;
 use ipoib_netstack::wire::virtio::Offload;
 
 use super::{Interface, InterfaceName, ioctl};
 
 const TUN_PATH: &str = "/dev/net/tun";
+/// A full queue holds senders back instead of dropping. Kernels before 7.3 ignore it.
+const IFF_BACKPRESSURE: libc::c_int = 0x80;
+/// Earlier kernels may hand merged datagrams uncut to a tunnel's socket, such as VXLAN's.
+const CUTS_UDP_SAFELY: [u32; 2] = [6, 9];
 
 #[derive(Clone, Copy, Debug)]
 pub struct TapOptions {
@@ -25,6 +30,7 @@ pub struct Tap {
     file: OwnedFd,
     interface: Interface,
     options: TapOptions,
+    merging: Option<Merging>,
 }
 
 impl Tap {
@@ -35,10 +41,10 @@ impl Tap {
         let file = file.map_err(|error| explain(name, &error))?;
         ioctl::set_carrier(file.as_fd(), false)
             .context("cannot control the TAP's carrier, which needs Linux 5.0 or later")?;
-        set_offloads(file.as_fd(), options.offload)
+        let merging = set_offloads(file.as_fd(), options.offload)
             .context("cannot set the TAP's offloads; try --no-offload")?;
         let description = Interface::find(name)?.with_context(|| format!("{name} has vanished"))?;
-        Ok(Self { file, interface: description.interface, options })
+        Ok(Self { file, interface: description.interface, options, merging })
     }
 
     /// Called once the set-up has succeeded, so that a failed start leaves nothing behind.
@@ -52,6 +58,11 @@ impl Tap {
 
     pub fn has_offload(&self) -> bool {
         self.options.offload
+    }
+
+    /// What the kernel takes in merged frames. `None` without offloads.
+    pub fn merging(&self) -> Option<Merging> {
+        self.merging
     }
 
     pub fn set_carrier(&self, on: bool) -> io::Result<()> {
@@ -86,20 +97,27 @@ fn attach(name: &InterfaceName, options: TapOptions) -> io::Result<OwnedFd> {
         File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(TUN_PATH)?;
     let exclusive = if options.persist { 0 } else { libc::IFF_TUN_EXCL };
     let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_NO_CARRIER;
-    ioctl::attach(tun.as_fd(), name, flags | exclusive)?;
+    ioctl::attach(tun.as_fd(), name, flags | exclusive | IFF_BACKPRESSURE)?;
     Ok(tun.into())
 }
 
 /// Sets everything, since a persistent interface remembers what its last user chose.
-fn set_offloads(tun: BorrowedFd<'_>, offload: bool) -> io::Result<()> {
+fn set_offloads(tun: BorrowedFd<'_>, offload: bool) -> io::Result<Option<Merging>> {
     if !offload {
-        return ioctl::set_offloads(tun, 0);
+        return ioctl::set_offloads(tun, 0).map(|()| None);
     }
     ioctl::set_header_len(tun, Offload::LEN)?;
     let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6;
     // UDP segmentation came with Linux 6.2.
-    ioctl::set_offloads(tun, tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6)
-        .or_else(|_| ioctl::set_offloads(tun, tcp))
+    match ioctl::set_offloads(tun, tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6) {
+        Ok(()) => Ok(Some(merging_for(&rustix::system::uname().release().to_string_lossy()))),
+        Err(_) => ioctl::set_offloads(tun, tcp).map(|()| Some(Merging::Tcp)),
+    }
+}
+
+fn merging_for(kernel_release: &str) -> Merging {
+    let version = kernel_release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok());
+    if version.ge(CUTS_UDP_SAFELY) { Merging::TcpAndUdp } else { Merging::Tcp }
 }
 
 fn taken(name: &InterfaceName) -> anyhow::Error {
@@ -126,5 +144,20 @@ fn explain(name: &InterfaceName, error: &io::Error) -> anyhow::Error {
              `--device {TUN_PATH}`"
         ),
         _ => anyhow!("cannot create the interface {name}: {error}; `ipoib doctor` may say why"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn udp_is_merged_only_for_kernels_that_cut_it_before_tunnels() {
+        for release in ["6.9.0", "6.12.38+deb13-amd64", "7.0-rc1"] {
+            assert_eq!(merging_for(release), Merging::TcpAndUdp, "{release}");
+        }
+        for release in ["6.8.0-51-generic", "5.14.0-503.el9.x86_64", "6", "unknown"] {
+            assert_eq!(merging_for(release), Merging::Tcp, "{release}");
+        }
     }
 }

@@ -31,6 +31,8 @@ pub struct Pump {
     unsent: Option<Unsent>,
     /// False once a read has found nothing, so that no system call is spent on asking again.
     may_have_frames: bool,
+    /// Whether the last read found nothing. The next frame then leaves without waiting for company.
+    was_empty: bool,
     next_yield: Instant,
     lost: Lost,
 }
@@ -57,6 +59,7 @@ impl Pump {
             buffer,
             unsent: None,
             may_have_frames: true,
+            was_empty: true,
             next_yield: Instant::now(),
             lost: Lost::default(),
         }
@@ -100,8 +103,14 @@ impl Pump {
         let (mut frames, mut bytes) = (0, 0);
         while frames < FRAMES_PER_TURN && bytes < DELIVERED_PER_TURN {
             let mut written = |result: Result<usize, Errno>| result.map(|len| bytes += len).is_ok();
-            let found = if tap.has_offload() {
-                link.receive_coalesced(|offload, parts| written(write_parts(tap, offload, parts)))
+            let found = if let Some(merging) = tap.merging() {
+                link.receive_coalesced(merging, |offload, parts| {
+                    // Merged datagrams fill a socket as separate ones do.
+                    if offload.gso_type == Offload::GSO_UDP_L4 {
+                        frames += parts.len() - 2;
+                    }
+                    written(write_parts(tap, offload, parts))
+                })
             } else {
                 let taken = link.receive(|frame| written(write(tap, frame)));
                 self.lost.host_refused += u64::from(taken == Some(false));
@@ -132,7 +141,8 @@ impl Pump {
 
     fn send(&mut self, link: &mut Link<Port>) -> anyhow::Result<bool> {
         let (mut frames, mut bytes) = (0, 0);
-        while frames < FRAMES_PER_TURN && bytes < SENT_PER_TURN {
+        let most = if self.was_empty { 1 } else { FRAMES_PER_TURN };
+        while frames < most && bytes < SENT_PER_TURN {
             let Some(mut unsent) = self.next_frame()? else { break };
             let (frame, first_piece) = (&self.buffer[..unsent.len], unsent.next_piece);
             let result = if !self.tap.has_offload() {
@@ -158,7 +168,9 @@ impl Pump {
         if self.unsent.is_some() || !self.may_have_frames {
             return Ok(self.unsent.take());
         }
-        match read(&self.tap, &mut self.buffer[..]) {
+        let result = read(&self.tap, &mut self.buffer[..]);
+        self.was_empty = result.is_err();
+        match result {
             // Of a longer frame the kernel reports the whole length; the link finds it truncated.
             Ok(len) => Ok(Some(Unsent { len: len.min(BUFFER_LEN), next_piece: 0 })),
             Err(Errno::AGAIN) => {

@@ -82,6 +82,62 @@ fn a_stopped_or_killed_node_under_load_harms_no_other() {
     });
 }
 
+#[test]
+fn a_flood_of_datagrams_arrives_apart_and_in_order() {
+    sandboxed(&[], || {
+        let [from, to] = [1, 2].map(Host::new);
+        let (_sender, receiver) = (from.up(""), to.up(""));
+        let frames = || to.link()["stats64"]["rx"]["packets"].as_u64().unwrap();
+        for (source, address) in from.addresses().into_iter().zip(to.addresses()) {
+            from.ping(address, "");
+            let listener = to.within(|| UdpSocket::bind((address, 5000)).unwrap());
+            listener.set_read_timeout(Some(PATIENCE)).unwrap();
+            let socket = from.within(|| UdpSocket::bind((source, 0)).unwrap());
+            socket.connect((address, 5000)).unwrap();
+            let sent = || from.status()["counters"]["sent_packets"].as_u64().unwrap();
+            let (frames_before, sent_before) = (frames(), sent());
+
+            receiver.signal(Signal::STOP);
+            let datagram = |number: u8| vec![number; if number == 70 { 33 } else { 101 }];
+            (0..100).for_each(|number| _ = socket.send(&datagram(number)).unwrap());
+            wait_until("all wait for the receiver", || sent() >= sent_before + 100);
+            receiver.signal(Signal::CONT);
+
+            for number in 0..100 {
+                let mut buffer = [0; 256];
+                let len = listener.recv(&mut buffer).unwrap();
+                assert_eq!(buffer[..len], datagram(number));
+            }
+            assert_eq!(frames() - frames_before < 50, kernel_is_at_least([6, 9]));
+        }
+    });
+}
+
+#[test]
+fn a_full_tap_holds_its_sender_back_where_the_kernel_can() {
+    sandboxed(&[], || {
+        let [from, to] = [1, 2].map(Host::new);
+        let (sender, _receiver) = (from.up(""), to.up(""));
+        from.ping(to.ipv4(), "");
+        let socket = from.within(|| UdpSocket::bind((from.ipv4(), 0)).unwrap());
+        socket.set_nonblocking(true).unwrap();
+        let dropped = || from.link()["stats64"]["tx"]["dropped"].as_u64().unwrap();
+        let before = dropped();
+
+        sender.signal(Signal::STOP);
+        let is_held = (0..5000).any(|_| socket.send_to(&[0; 2000], (to.ipv4(), 9)).is_err());
+        let expected = kernel_is_at_least([7, 3]);
+        assert_eq!((is_held, dropped() == before), (expected, expected));
+        sender.signal(Signal::CONT);
+        transfer(from, to, to.ipv4().into());
+    });
+}
+
+fn kernel_is_at_least(version: [u32; 2]) -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok()).ge(version)
+}
+
 fn carry_everything(two: &str, third: &str, mtu: usize) {
     let hosts = [1, 2, 3].map(Host::new);
     let _drivers = [hosts[0].up(two), hosts[1].up(two), hosts[2].up(third)];

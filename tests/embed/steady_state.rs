@@ -4,6 +4,7 @@ use etherparse::PacketBuilder;
 use ipoib::hosted::Hosted;
 use ipoib::{Config, DeviceName, PortOptions};
 use ipoib_netstack::MacAddress;
+use ipoib_netstack::translate::coalesce::Merging;
 use ipoib_netstack::wire::virtio::Offload;
 
 use crate::heap;
@@ -29,7 +30,7 @@ fn turn(sender: &mut Hosted, receiver: &mut Hosted) -> usize {
         node.arm();
     }
     while sender.link_mut().unwrap().receive(|_| ()).is_some() {}
-    while receiver.link_mut().unwrap().receive_coalesced(|_, parts| {
+    while receiver.link_mut().unwrap().receive_coalesced(Merging::TcpAndUdp, |_, parts| {
         bytes += parts.iter().map(|part| part.len()).sum::<usize>();
         true
     }) {}

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use ipoib::soft::Partition;
+use ipoib_netstack::translate::coalesce::Merging;
 use ipoib_netstack::wire::virtio::Offload;
 use ipoib_netstack::{DropReason, Mtu, PKey, SendError};
 
@@ -93,7 +94,7 @@ fn a_frame_of_more_segments_than_slots_is_resumed_and_merged_again() {
         }
         let now = net.fabric.now();
         (0..2).for_each(|node| net.link(node).poll(now));
-        while net.link(1).receive_coalesced(|_, parts| {
+        while net.link(1).receive_coalesced(Merging::TcpAndUdp, |_, parts| {
             received.extend(&parts.concat()[54..]);
             true
         }) {
@@ -126,11 +127,27 @@ fn a_damaged_segment_is_never_merged() {
     let now = net.fabric.now();
     net.link(0).poll(now);
     let mut frames = Vec::new();
-    while net.link(0).receive_coalesced(|offload, parts| {
+    while net.link(0).receive_coalesced(Merging::TcpAndUdp, |offload, parts| {
         frames.push((parts.concat().len() - 54, offload.needs_checksum()));
         true
     }) {}
     assert_eq!(frames, [(200, true), (100, false), (200, true)], "the host checks that one itself");
+}
+
+#[test]
+fn only_a_flood_of_datagrams_is_merged() {
+    let mut net = Net::of(1);
+    let envelope = Stranger::new(9, 9, 0x99).envelope(net.link(0).port().lid, net.address(0));
+    let datagram = encapsulated(&dont_fragment(udp(ip(9).into(), ip(0).into(), 53, &[7; 100])));
+    for (count, merging, expected) in
+        [(7, Merging::TcpAndUdp, 7), (8, Merging::TcpAndUdp, 1), (8, Merging::Tcp, 8)]
+    {
+        (0..count).for_each(|_| _ = net.fabric.inject(net.id(0), &envelope, &datagram));
+        let now = net.fabric.now();
+        net.link(0).poll(now);
+        let frames = (0..).take_while(|_| net.link(0).receive_coalesced(merging, |_, _| true));
+        assert_eq!(frames.count(), expected, "{count} with {merging:?}");
+    }
 }
 
 #[test]

@@ -7,13 +7,15 @@ use super::partitions::PartitionId;
 use crate::adapter::{Adapter, Management};
 use crate::dma::engine::PACKET;
 use crate::dma::pool::{Receiving, Slot};
-use crate::translate::coalesce::{MAX_HEADER, MAX_SEGMENTS, Run};
+use crate::translate::coalesce::{MAX_HEADER, MAX_SEGMENTS, Merging, Run};
 use crate::wire::ethernet::EthernetHeader;
 use crate::wire::virtio::Offload;
 use crate::{DropReason, MacAddress};
 
 /// The most receive slots kept back for frames that the link makes up.
 const RESERVE: usize = 8;
+/// Captures and firewall rules see merged datagrams as one, so only a flood of them is merged.
+const UDP_BACKLOG: usize = 8;
 
 /// An Ethernet frame in a slot.
 pub struct Frame<D> {
@@ -31,13 +33,18 @@ impl<A: Adapter + Management> Link<A> {
         Some(result)
     }
 
-    /// Lends the next frame in parts, with as many TCP segments merged into it as have valid
+    /// Lends the next frame in parts, with as many segments merged into it as have valid
     /// checksums and follow in order. `write` returns whether the host took it.
     #[doc(hidden)]
-    pub fn receive_coalesced(&mut self, write: impl FnOnce(&Offload, &[&[u8]]) -> bool) -> bool {
+    pub fn receive_coalesced(
+        &mut self,
+        merging: Merging,
+        write: impl FnOnce(&Offload, &[&[u8]]) -> bool,
+    ) -> bool {
+        let merging = if self.inbox.len() < UDP_BACKLOG { Merging::Tcp } else { merging };
         let mut frames = self.inbox.iter().map(|frame| self.frame(frame));
         let Some(first) = frames.next() else { return false };
-        let mut run = frames.len().checked_sub(1).and_then(|_| Run::start(first));
+        let mut run = frames.len().checked_sub(1).and_then(|_| Run::start(first, merging));
         let second = run
             .as_mut()
             .zip(frames.next())

@@ -1,16 +1,17 @@
-//! Merges consecutive TCP segments into one large frame, so that the host takes them in one write.
+//! Merges consecutive TCP segments or UDP datagrams into one large frame, so that the host takes
+//! them in one write.
 //!
 //! The host trusts a merged frame's data, so every segment's checksums are verified here. The rules
 //! are those of Linux's GRO: cutting the frame up again, as a router would, gives the same segments.
 
-use core::net::IpAddr;
 use core::ops::Range;
 
 use super::checksum::{self, VALID};
+use crate::wire::dhcp::{CLIENT_PORT, SERVER_PORT};
 use crate::wire::ethernet::{EthernetHeader, ether_type};
-use crate::wire::ip::{Layout, MAX_LEN, protocol, v4, v6};
+use crate::wire::ip::{Layout, MAX_LEN, UDP_CHECKSUM, UDP_HEADER_LEN, UDP_LEN, protocol, v4, v6};
 use crate::wire::virtio::Offload;
-use crate::wire::{put_u16, tcp, u16_at, u32_at};
+use crate::wire::{array_at, put_u16, tcp, u16_at, u32_at};
 
 /// The longest merged header: tagged Ethernet, IPv6, and TCP with 40 bytes of options.
 pub const MAX_HEADER: usize = EthernetHeader::TAGGED_LEN + v6::HEADER_LEN + 60;
@@ -19,11 +20,56 @@ pub const MAX_SEGMENTS: usize = 64;
 /// The flags that only the last segment may have.
 const ENDING: u8 = tcp::PSH | tcp::FIN;
 
+const ETHERNET: Fixed<{ EthernetHeader::LEN }> = Fixed::except(&[]);
+const IPV4: Fixed<{ v4::HEADER_LEN }> =
+    Fixed::except(&[v4::TOTAL_LEN..v4::FRAGMENT, v4::CHECKSUM..v4::CHECKSUM + 2]);
+const IPV6: Fixed<{ v6::HEADER_LEN }> = Fixed::except(&[v6::PAYLOAD_LEN..v6::NEXT_HEADER]);
+const TCP: Fixed<{ tcp::HEADER_LEN }> = Fixed::except(&[
+    tcp::SEQUENCE..tcp::SEQUENCE + 4,
+    tcp::FLAGS..tcp::FLAGS + 1,
+    tcp::CHECKSUM..tcp::URGENT_POINTER,
+]);
+
+/// A mask of the bytes of a header that all segments share.
+struct Fixed<const N: usize>([u8; N]);
+
+impl<const N: usize> Fixed<N> {
+    const fn except(mut varying: &[Range<usize>]) -> Self {
+        let mut mask = [0xff; N];
+        while let [field, rest @ ..] = varying {
+            let mut byte = field.start;
+            while byte < field.end {
+                mask[byte] = 0;
+                byte += 1;
+            }
+            varying = rest;
+        }
+        Self(mask)
+    }
+
+    /// With no early exit, so that it compiles to a few vector operations.
+    #[inline(always)]
+    fn agrees(&self, first: &[u8], next: &[u8], offset: usize) -> bool {
+        let [first, next] = [first, next].map(|frame| array_at::<N>(frame, offset));
+        (0..N).fold(0, |differences, at| differences | (first[at] ^ next[at]) & self.0[at]) == 0
+    }
+}
+
+/// What may be merged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Merging {
+    Tcp,
+    /// For a host that can cut datagrams apart again.
+    TcpAndUdp,
+}
+
 /// Segments that follow each other. Offsets are into each of their frames.
 #[derive(Clone, Copy, Debug)]
 pub struct Run {
-    source: IpAddr,
-    destination: IpAddr,
+    is_ipv4: bool,
+    protocol: u8,
+    /// The sum of the pseudo-header, but for its length.
+    pseudo_header: u16,
     network: usize,
     transport: usize,
     data: usize,
@@ -38,10 +84,10 @@ pub struct Run {
 }
 
 impl Run {
-    /// None unless `frame` is an unpadded TCP data segment that another could follow, with no IP
-    /// options or extension headers.
+    /// None unless `frame` is unpadded data that more could follow, with no IP options or
+    /// extension headers.
     #[inline]
-    pub fn start(frame: &[u8]) -> Option<Self> {
+    pub fn start(frame: &[u8], merging: Merging) -> Option<Self> {
         let (ethernet, network) = EthernetHeader::parse(frame).ok()?;
         let packet = &frame[network..];
         let (layout, ip_header_len) = match ethernet.ether_type {
@@ -49,19 +95,33 @@ impl Run {
             ether_type::IPV6 => (Layout::parse_v6(packet).ok()?, v6::HEADER_LEN),
             _ => return None,
         };
-        if layout.protocol != protocol::TCP
-            || layout.transport != ip_header_len
-            || layout.len != packet.len()
-        {
+        if layout.transport != ip_header_len || layout.len != packet.len() {
             return None;
         }
         let transport = network + ip_header_len;
-        let data = transport + tcp::header_len(&frame[transport..])?;
+        let message = &frame[transport..];
+        let header_len = match layout.protocol {
+            protocol::TCP => {
+                tcp::header_len(message).filter(|_| message[tcp::FLAGS] & !tcp::ECE == tcp::ACK)
+            }
+            // Discovery and DHCP are often read from packet sockets, which would see the merged frame.
+            protocol::UDP if merging == Merging::TcpAndUdp && ethernet.destination.is_unicast() => {
+                let is_dhcp = || matches!(u16_at(message, 2), SERVER_PORT | CLIENT_PORT);
+                (is_whole_datagram(message) && !is_dhcp()).then_some(UDP_HEADER_LEN)
+            }
+            _ => None,
+        };
+        let data = transport + header_len?;
         let segment_size = frame.len() - data;
-        let is_plain = frame[transport + tcp::FLAGS] & !tcp::ECE == tcp::ACK;
-        (is_plain && segment_size != 0).then_some(Self {
-            source: layout.source,
-            destination: layout.destination,
+        (segment_size != 0).then(|| Self {
+            is_ipv4: layout.source.is_ipv4(),
+            protocol: layout.protocol,
+            pseudo_header: checksum::pseudo_header(
+                layout.source,
+                layout.destination,
+                layout.protocol,
+                0,
+            ),
             network,
             transport,
             data,
@@ -91,7 +151,9 @@ impl Run {
         }
         self.segments += 1;
         self.total += size;
-        self.ending = next[self.transport + tcp::FLAGS] & ENDING;
+        if self.protocol == protocol::TCP {
+            self.ending = next[self.transport + tcp::FLAGS] & ENDING;
+        }
         self.is_closed =
             self.ending != 0 || size < self.segment_size || self.segments == MAX_SEGMENTS;
         Some(self.data)
@@ -113,7 +175,7 @@ impl Run {
         }
         let (network, transport) = header[self.network..].split_at_mut(self.ip_header_len());
         let transport_len = transport.len() + self.total;
-        let gso_type = if self.source.is_ipv4() {
+        let tcp_type = if self.is_ipv4 {
             put_u16(network, v4::TOTAL_LEN, (v4::HEADER_LEN + transport_len) as u16);
             checksum::set_ipv4(network);
             Offload::GSO_TCPV4
@@ -121,15 +183,21 @@ impl Run {
             put_u16(network, v6::PAYLOAD_LEN, transport_len as u16);
             Offload::GSO_TCPV6
         };
-        transport[tcp::FLAGS] |= self.ending;
-        put_u16(transport, tcp::CHECKSUM, self.pseudo_header(transport_len));
+        let (gso_type, checksum_field) = if self.protocol == protocol::TCP {
+            transport[tcp::FLAGS] |= self.ending;
+            (tcp_type, tcp::CHECKSUM)
+        } else {
+            put_u16(transport, UDP_LEN, transport_len as u16);
+            (Offload::GSO_UDP_L4, UDP_CHECKSUM)
+        };
+        put_u16(transport, checksum_field, self.pseudo_header(transport_len));
         let offload = Offload {
             flags: Offload::NEEDS_CSUM,
             gso_type,
             hdr_len: self.data as u16,
             gso_size: self.segment_size as u16,
             csum_start: self.transport as u16,
-            csum_offset: tcp::CHECKSUM as u16,
+            csum_offset: checksum_field as u16,
         };
         (offload, self.data)
     }
@@ -138,41 +206,56 @@ impl Run {
         self.transport - self.network
     }
 
+    #[inline]
     fn pseudo_header(&self, len: usize) -> u16 {
-        checksum::pseudo_header(self.source, self.destination, protocol::TCP, len)
+        checksum::add(self.pseudo_header, len as u16)
     }
 
     #[inline]
     fn is_continued_by(&self, first: &[u8], next: &[u8]) -> bool {
-        let same = |range: Range<usize>| first[range.clone()] == next[range];
         let (ip, segment) = (self.network, self.transport);
-        let same_network = if self.source.is_ipv4() {
+        let same_network = if self.is_ipv4 {
             let step = u16_at(next, ip + v4::ID).wrapping_sub(u16_at(first, ip + v4::ID));
             // The id of a packet that cannot be fragmented need not move (RFC 6864).
             let is_atomic = u16_at(first, ip + v4::FRAGMENT) & v4::DONT_FRAGMENT != 0;
             (usize::from(step) == self.segments || (is_atomic && step == 0))
                 && usize::from(u16_at(next, ip + v4::TOTAL_LEN)) == next.len() - ip
-                && same(0..ip + v4::TOTAL_LEN)
-                && same(ip + v4::FRAGMENT..ip + v4::CHECKSUM)
-                && same(ip + v4::CHECKSUM + 2..segment + tcp::SEQUENCE)
+                && IPV4.agrees(first, next, ip)
         } else {
             usize::from(u16_at(next, ip + v6::PAYLOAD_LEN)) == next.len() - segment
-                && same(0..ip + v6::PAYLOAD_LEN)
-                && same(ip + v6::NEXT_HEADER..segment + tcp::SEQUENCE)
+                && IPV6.agrees(first, next, ip)
         };
+        // The word before the IP header is the rest of a tag, if there is one.
+        let same_link =
+            ETHERNET.agrees(first, next, 0) && u32_at(first, ip - 4) == u32_at(next, ip - 4);
+        if !same_network || !same_link {
+            return false;
+        }
+        if self.protocol == protocol::UDP {
+            return u32_at(first, segment) == u32_at(next, segment)
+                && is_whole_datagram(&next[segment..]);
+        }
         let (sequence, flags) = (segment + tcp::SEQUENCE, segment + tcp::FLAGS);
-        same_network
-            && u32_at(next, sequence) == u32_at(first, sequence).wrapping_add(self.total as u32)
-            && same(sequence + 4..flags)
+        let [options, next_options] = [first, next]
+            .map(|frame| frame[segment + tcp::HEADER_LEN..self.data].as_chunks::<4>().0);
+        u32_at(next, sequence) == u32_at(first, sequence).wrapping_add(self.total as u32)
             && next[flags] & !ENDING == first[flags]
-            && same(flags + 1..segment + tcp::CHECKSUM)
-            && same(segment + tcp::URGENT_POINTER..self.data)
+            && TCP.agrees(first, next, segment)
+            && options.iter().zip(next_options).all(|(word, next_word)| word == next_word)
     }
 
     #[inline]
     fn is_intact(&self, frame: &[u8]) -> bool {
         let (network, segment) = frame[self.network..].split_at(self.ip_header_len());
-        (self.source.is_ipv6() || checksum::sum(network) == VALID)
+        (!self.is_ipv4 || checksum::sum(network) == VALID)
             && checksum::add(self.pseudo_header(segment.len()), checksum::sum(segment)) == VALID
     }
+}
+
+/// Whether a UDP datagram fills its packet, and has a checksum that can be verified.
+#[inline]
+fn is_whole_datagram(datagram: &[u8]) -> bool {
+    datagram.len() >= UDP_HEADER_LEN
+        && usize::from(u16_at(datagram, UDP_LEN)) == datagram.len()
+        && u16_at(datagram, UDP_CHECKSUM) != 0
 }

@@ -1,5 +1,8 @@
 //! The fields of a TCP header that splitting and coalescing touch (RFC 9293 §3.1).
 
+/// Without options.
+pub const HEADER_LEN: usize = 20;
+
 pub const SEQUENCE: usize = 4;
 pub const FLAGS: usize = 13;
 pub const CHECKSUM: usize = 16;

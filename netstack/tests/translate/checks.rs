@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipoib_netstack::adapter::MAD_LEN;
-use ipoib_netstack::translate::coalesce::{MAX_HEADER, Run};
+use ipoib_netstack::translate::coalesce::{MAX_HEADER, Merging, Run};
 use ipoib_netstack::translate::dhcp::{Arrival, Dhcp, Sender};
 use ipoib_netstack::translate::split::{self, Offload, Split};
 use ipoib_netstack::translate::{ip, membership, nd, notices};
@@ -207,9 +207,10 @@ pub fn offload(bytes: &[u8]) {
     if let Ok(split) = Split::tcp(packet, Some(size), mtu) {
         coalesce(&checked_pieces(split, packet, mtu));
     }
-    for split in
-        [Split::udp(packet, size, mtu), Split::fragments(packet, mtu)].into_iter().flatten()
-    {
+    if let Ok(split) = Split::udp(packet, size, mtu) {
+        coalesce(&checked_pieces(split, packet, mtu));
+    }
+    if let Ok(split) = Split::fragments(packet, mtu) {
         checked_pieces(split, packet, mtu);
     }
 }
@@ -241,7 +242,7 @@ pub fn framed(packet: &[u8]) -> Vec<u8> {
 /// Merges as many of `frames` as will go, into an offload header and a frame. Also gives how many.
 pub fn merged(frames: &[Vec<u8>]) -> Option<(Offload, Vec<u8>, usize)> {
     let (first, rest) = frames.split_first()?;
-    let mut run = Run::start(first)?;
+    let mut run = Run::start(first, Merging::TcpAndUdp)?;
     let data: Vec<_> =
         rest.iter().map_while(|next| run.append(first, next).map(|at| &next[at..])).collect();
     let mut header = [POISON; MAX_HEADER];
@@ -253,7 +254,11 @@ pub fn merged(frames: &[Vec<u8>]) -> Option<(Offload, Vec<u8>, usize)> {
 fn coalesce(segments: &[Vec<u8>]) {
     let frames: Vec<_> = segments.iter().map(|segment| framed(segment)).collect();
     if let Some((offload, frame, count @ 2..)) = merged(&frames) {
-        let split = Split::tcp(&frame[14..], Some(offload.gso_size.into()), usize::MAX).unwrap();
-        assert_eq!(pieces(split, &frame[14..]), segments[..count]);
+        let (packet, size) = (&frame[14..], offload.gso_size.into());
+        let split = match offload.gso_type {
+            Offload::GSO_UDP_L4 => Split::udp(packet, size, usize::MAX),
+            _ => Split::tcp(packet, Some(size), usize::MAX),
+        };
+        assert_eq!(pieces(split.unwrap(), packet), segments[..count]);
     }
 }

@@ -1,4 +1,4 @@
-use ipoib_netstack::translate::coalesce::Run;
+use ipoib_netstack::translate::coalesce::{Merging, Run};
 use ipoib_netstack::translate::split::{Offload, Split};
 
 use crate::checks::{framed, merged, pieces};
@@ -18,13 +18,18 @@ fn linuxs_segments_merge_into_the_frame_that_it_cut_them_from() {
         frame.splice(12..12, tag.iter().copied());
         frame
     };
-    for (name, gso_type, transport) in [("tso4", 1, 34), ("tso6", 4, 54)] {
+    for (name, gso_type, transport, header_len, csum_offset) in [
+        ("tso4", 1, 34, 32, 16),
+        ("tso6", 4, 54, 32, 16),
+        ("uso4", 5, 34, 8, 6),
+        ("uso6", 5, 54, 8, 6),
+    ] {
         for vlan in [&[][..], &[0x81, 0, 0, 7]] {
             let segments = frames(&recorded_pieces(name)).into_iter().map(|frame| tag(frame, vlan));
             let csum_start = transport + vlan.len() as u16;
-            let hdr_len = csum_start + 32;
+            let hdr_len = csum_start + header_len;
             let offload =
-                Offload { flags: 1, gso_type, hdr_len, gso_size: 100, csum_start, csum_offset: 16 };
+                Offload { flags: 1, gso_type, hdr_len, gso_size: 100, csum_start, csum_offset };
             let whole = tag(framed(&recorded(name)), vlan);
             assert_eq!(merged(&segments.collect::<Vec<_>>()), Some((offload, whole, 3)));
         }
@@ -39,7 +44,7 @@ fn a_lone_segment_is_left_for_the_host_to_verify() {
 
 #[test]
 fn no_damaged_bit_of_any_segment_is_merged() {
-    for name in ["tso4", "tso6"] {
+    for name in ["tso4", "tso6", "uso4", "uso6"] {
         let sound = frames(&recorded_pieces(name));
         for (index, frame) in sound.iter().enumerate() {
             for offset in 0..frame.len() {
@@ -61,6 +66,36 @@ fn a_sound_segment_that_differs_in_any_header_field_is_not_merged() {
             let other = resealed(changed(second, offset, &[second[offset] ^ 0x10]));
             assert_eq!(merged_count(&[first.clone(), other]), 1, "{name}, byte {offset}");
         }
+    }
+}
+
+#[test]
+fn datagrams_merge_only_in_one_flow_and_with_checksums() {
+    let [first, second, _] = recorded_pieces("uso4").try_into().unwrap();
+    let other_port = |offset| resealed(changed(&second, offset, &[1, 1]));
+    // Its data makes up for the missing checksum, so the sum alone would pass it.
+    let unchecked = |packet: &[u8]| {
+        let packet = resealed(changed(packet, 28, &[0, 0]));
+        changed(&packet, 26, &[0, 0, packet[26], packet[27]])
+    };
+    let shortened = changed(&second, 24, &[0, 106, second[26], second[27] + 2]);
+    for other in [other_port(20), other_port(22), unchecked(&second), shortened] {
+        assert_eq!(sums(&other), [0xffff; 2]);
+        assert_eq!(merged_count(&[first.clone(), other]), 1);
+    }
+    assert_eq!(merged_count(&[unchecked(&first), second]), 0);
+}
+
+#[test]
+fn datagrams_that_packet_sockets_read_are_not_merged() {
+    let datagram = recorded("uso4-0");
+    for frame in [
+        framed(&resealed(changed(&datagram, 22, &[0, 67]))),
+        framed(&resealed(changed(&datagram, 22, &[0, 68]))),
+        changed(&framed(&datagram), 0, &[0xff; 6]),
+        changed(&framed(&datagram), 0, &[1, 0, 0x5e]),
+    ] {
+        assert!(Run::start(&frame, Merging::TcpAndUdp).is_none(), "{frame:x?}");
     }
 }
 
@@ -106,6 +141,6 @@ fn only_plain_data_starts_a_run() {
         resealed(segment[..52].to_vec()),
         [&segment[..], &[0]].concat(),
     ] {
-        assert!(Run::start(&framed(&packet)).is_none(), "{packet:x?}");
+        assert!(Run::start(&framed(&packet), Merging::Tcp).is_none(), "{packet:x?}");
     }
 }
