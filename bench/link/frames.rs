@@ -27,6 +27,16 @@ pub fn arp_request<H: Default>(sender: H) -> Arp<H> {
     Arp { operation: arp::REQUEST, sender, sender_ip, target: H::default(), target_ip }
 }
 
+pub fn arp_frame(from: MacAddress) -> Vec<u8> {
+    let mut request = [0; 28];
+    arp_request(from).emit(&mut request);
+    frame(MacAddress::BROADCAST, from, 0x0806, &request)
+}
+
+pub fn arp_sender(frame: &[u8]) -> Option<MacAddress> {
+    (frame[12..14] == [8, 6]).then(|| source_of(frame))
+}
+
 /// An IGMPv2 report for 239.1.0.0 plus `number`.
 pub fn report(from: MacAddress, number: u16) -> Vec<u8> {
     let [high, low] = number.to_be_bytes();

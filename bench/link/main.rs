@@ -3,13 +3,21 @@
 mod frames;
 mod packets;
 mod scale;
+mod segments;
 mod tcp;
 
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::Duration;
 
-const USAGE: &str = "usage: link packets | tcp | scale PEERS GROUPS [PACKETS]";
+use ipoib::hosted::Hosted;
+use ipoib::{Config, DeviceName, PortOptions};
+
+const USAGE: &str = "usage: link packets | tcp | segments [PACKETS] | scale PEERS GROUPS [PACKETS]";
 const RUN_TIME: Duration = Duration::from_secs(2);
+
+fn open(fabric: &DeviceName) -> Hosted {
+    Hosted::open(fabric, PortOptions::default(), Config::default()).expect("the software fabric")
+}
 
 /// Starts this program again as the other end, on a fabric that only the two share.
 fn spawn_peer(mode: &str, fabric: &str) -> Child {
@@ -32,6 +40,8 @@ fn main() -> ExitCode {
         ["packets-sender", fabric] => packets::send(fabric),
         ["tcp"] => tcp::receive(&fabric),
         ["tcp-sender", fabric] => tcp::send(fabric),
+        ["segments"] => segments::run(2_000_000),
+        ["segments", packets] => segments::run(number(packets)),
         ["scale", peers, groups] => scale::run(number(peers), number(groups), 2_000_000),
         ["scale", peers, groups, packets] => {
             scale::run(number(peers), number(groups), number(packets))

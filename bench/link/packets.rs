@@ -3,25 +3,16 @@
 use std::time::{Duration, Instant};
 
 use ipoib::hosted::Hosted;
-use ipoib::{Config, PortOptions};
-use ipoib_netstack::MacAddress;
 
-use crate::frames::{arp_request, frame, source_of, udp};
-use crate::{RUN_TIME, spawn_peer};
+use crate::frames::{arp_frame, arp_sender, frame, udp};
+use crate::{RUN_TIME, open, spawn_peer};
 
 const WARM_UP: Duration = Duration::from_millis(300);
 
-fn open(fabric: &str) -> Hosted {
-    let device = fabric.parse().expect("a device name");
-    Hosted::open(&device, PortOptions::default(), Config::default()).expect("the software fabric")
-}
-
 pub fn receive(fabric: &str) {
-    let mut hosted = open(fabric);
+    let mut hosted = open(&fabric.parse().expect("a device name"));
     let mut sender = spawn_peer("packets-sender", fabric);
-    let mut request = [0; 28];
-    arp_request(hosted.mac()).emit(&mut request);
-    let request = frame(MacAddress::BROADCAST, hosted.mac(), 0x0806, &request);
+    let request = arp_frame(hosted.mac());
     let len = 14 + udp().len();
     let count_for = |hosted: &mut Hosted, time: Duration| {
         let (start, mut count) = (Instant::now(), 0u64);
@@ -45,13 +36,12 @@ pub fn receive(fabric: &str) {
 
 /// Ends by itself, should the receiver die without ending it.
 pub fn send(fabric: &str) {
-    let (mut hosted, start, mut data) = (open(fabric), Instant::now(), None);
+    let (mut hosted, start, mut data) =
+        (open(&fabric.parse().expect("a device name")), Instant::now(), None);
     while start.elapsed() < 5 * RUN_TIME {
         hosted.poll();
         let link = hosted.link_mut().expect("a link");
-        while let Some(peer) =
-            link.receive(|frame| (frame[12..14] == [8, 6]).then(|| source_of(frame)))
-        {
+        while let Some(peer) = link.receive(arp_sender) {
             data = data.or(peer.map(|peer| frame(peer, link.mac(), 0x0800, &udp())));
         }
         if let Some(data) = &data {
