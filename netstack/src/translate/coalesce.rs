@@ -4,8 +4,6 @@
 //! The host trusts a merged frame's data, so every segment's checksums are verified here. The rules
 //! are those of Linux's GRO: cutting the frame up again, as a router would, gives the same segments.
 
-use core::ops::Range;
-
 use super::checksum::{self, VALID};
 use crate::wire::dhcp::{CLIENT_PORT, SERVER_PORT};
 use crate::wire::ethernet::{EthernetHeader, ether_type};
@@ -20,31 +18,25 @@ pub const MAX_SEGMENTS: usize = 64;
 /// The flags that only the last segment may have.
 const ENDING: u8 = tcp::PSH | tcp::FIN;
 
-const ETHERNET: Fixed<{ EthernetHeader::LEN }> = Fixed::except(&[]);
+const ETHERNET: Fixed<{ EthernetHeader::LEN }> = Fixed::ALL;
 const IPV4: Fixed<{ v4::HEADER_LEN }> =
-    Fixed::except(&[v4::TOTAL_LEN..v4::FRAGMENT, v4::CHECKSUM..v4::CHECKSUM + 2]);
-const IPV6: Fixed<{ v6::HEADER_LEN }> = Fixed::except(&[v6::PAYLOAD_LEN..v6::NEXT_HEADER]);
-const TCP: Fixed<{ tcp::HEADER_LEN }> = Fixed::except(&[
-    tcp::SEQUENCE..tcp::SEQUENCE + 4,
-    tcp::FLAGS..tcp::FLAGS + 1,
-    tcp::CHECKSUM..tcp::URGENT_POINTER,
-]);
+    Fixed::ALL.except(v4::TOTAL_LEN, 2).except(v4::ID, 2).except(v4::CHECKSUM, 2);
+const IPV6: Fixed<{ v6::HEADER_LEN }> = Fixed::ALL.except(v6::PAYLOAD_LEN, 2);
+const TCP: Fixed<{ tcp::HEADER_LEN }> =
+    Fixed::ALL.except(tcp::SEQUENCE, 4).except(tcp::FLAGS, 1).except(tcp::CHECKSUM, 2);
 
 /// A mask of the bytes of a header that all segments share.
 struct Fixed<const N: usize>([u8; N]);
 
 impl<const N: usize> Fixed<N> {
-    const fn except(mut varying: &[Range<usize>]) -> Self {
-        let mut mask = [0xff; N];
-        while let [field, rest @ ..] = varying {
-            let mut byte = field.start;
-            while byte < field.end {
-                mask[byte] = 0;
-                byte += 1;
-            }
-            varying = rest;
+    const ALL: Self = Self([0xff; N]);
+
+    const fn except(mut self, field: usize, mut len: usize) -> Self {
+        while len > 0 {
+            len -= 1;
+            self.0[field + len] = 0;
         }
-        Self(mask)
+        self
     }
 
     /// With no early exit, so that it compiles to a few vector operations.

@@ -70,6 +70,19 @@ fn a_sound_segment_that_differs_in_any_header_field_is_not_merged() {
 }
 
 #[test]
+fn frames_with_different_tags_are_not_merged() {
+    let tagged = |name| {
+        let frame = framed(&recorded(name));
+        [&frame[..12], &[0x81, 0, 0, 7], &frame[12..]].concat()
+    };
+    for offset in 0..18 {
+        let mut other = tagged("tso4-1");
+        other[offset] ^= 2;
+        assert_eq!(merged(&[tagged("tso4-0"), other]).unwrap().2, 1, "byte {offset}");
+    }
+}
+
+#[test]
 fn datagrams_merge_only_in_one_flow_and_with_checksums() {
     let [first, second, _] = recorded_pieces("uso4").try_into().unwrap();
     let other_port = |offset| resealed(changed(&second, offset, &[1, 1]));
