@@ -19,8 +19,8 @@ const DELIVERED_PER_TURN: usize = 512 * 1024;
 const SENT_PER_TURN: usize = 128 * 1024;
 /// Frames in one turn that count as a burst.
 const BURST: usize = 16;
-/// A yield that lasts this long went to a process that does not sleep, not to a reader of ours.
-const LONG_YIELD: Duration = Duration::from_millis(1);
+/// A yield that lasts this long went to a process that does not sleep, not to one that we woke.
+pub const LONG_YIELD: Duration = Duration::from_millis(1);
 /// The most slices that the link lends for one frame, and our header.
 const MOST_PARTS: usize = 128;
 
@@ -31,8 +31,6 @@ pub struct Pump {
     unsent: Option<Unsent>,
     /// False once a read has found nothing, so that no system call is spent on asking again.
     may_have_frames: bool,
-    /// Whether the last read found nothing. The next frame then leaves without waiting for company.
-    was_empty: bool,
     next_yield: Instant,
     lost: Lost,
 }
@@ -59,7 +57,6 @@ impl Pump {
             buffer,
             unsent: None,
             may_have_frames: true,
-            was_empty: true,
             next_yield: Instant::now(),
             lost: Lost::default(),
         }
@@ -141,8 +138,7 @@ impl Pump {
 
     fn send(&mut self, link: &mut Link<Port>) -> anyhow::Result<bool> {
         let (mut frames, mut bytes) = (0, 0);
-        let most = if self.was_empty { 1 } else { FRAMES_PER_TURN };
-        while frames < most && bytes < SENT_PER_TURN {
+        while frames < FRAMES_PER_TURN && bytes < SENT_PER_TURN {
             let Some(mut unsent) = self.next_frame()? else { break };
             let (frame, first_piece) = (&self.buffer[..unsent.len], unsent.next_piece);
             let result = if !self.tap.has_offload() {
@@ -168,9 +164,7 @@ impl Pump {
         if self.unsent.is_some() || !self.may_have_frames {
             return Ok(self.unsent.take());
         }
-        let result = read(&self.tap, &mut self.buffer[..]);
-        self.was_empty = result.is_err();
-        match result {
+        match read(&self.tap, &mut self.buffer[..]) {
             // Of a longer frame the kernel reports the whole length; the link finds it truncated.
             Ok(len) => Ok(Some(Unsent { len: len.min(BUFFER_LEN), next_piece: 0 })),
             Err(Errno::AGAIN) => {

@@ -33,7 +33,7 @@ fn a_partition_with_mtu_4096_gives_4092() {
 
 #[test]
 fn busy_polling_carries_everything_too() {
-    sandboxed(&[], || carry_everything("--busy-poll 1ms", "", 2044));
+    sandboxed(&[], || carry_everything("--busy-poll 1ms", "--busy-poll 0", 2044));
 }
 
 #[test]
