@@ -142,7 +142,7 @@ fn only_a_flood_of_datagrams_is_merged() {
     for (count, merging, expected) in
         [(7, Merging::TcpAndUdp, 7), (8, Merging::TcpAndUdp, 1), (8, Merging::Tcp, 8)]
     {
-        (0..count).for_each(|_| _ = net.fabric.inject(net.id(0), &envelope, &datagram));
+        (0..count).for_each(|_| net.fabric.inject(net.id(0), &envelope, &datagram));
         let now = net.fabric.now();
         net.link(0).poll(now);
         let frames = (0..).take_while(|_| net.link(0).receive_coalesced(merging, |_, _| true));
