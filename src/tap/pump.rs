@@ -19,8 +19,8 @@ const DELIVERED_PER_TURN: usize = 512 * 1024;
 const SENT_PER_TURN: usize = 128 * 1024;
 /// Frames in one turn that count as a burst.
 const BURST: usize = 16;
-/// A yield that lasts this long went to a process that does not sleep, not to one that we woke.
-pub const LONG_YIELD: Duration = Duration::from_millis(1);
+/// A yield that lasts this long went to a process that does not sleep, not to a reader of ours.
+const LONG_YIELD: Duration = Duration::from_millis(1);
 /// The most slices that the link lends for one frame, and our header.
 const MOST_PARTS: usize = 128;
 

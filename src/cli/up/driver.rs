@@ -12,7 +12,6 @@ use rustix::io::Errno;
 
 use super::Options;
 use super::capture::Capture;
-use super::spin::Spin;
 use crate::cli::control::{Command, Inbox};
 use crate::cli::status::Snapshot;
 use crate::cli::systemd::Supervisor;
@@ -30,7 +29,7 @@ pub struct Driver {
     hosted: Hosted,
     inbox: Inbox,
     supervisor: Supervisor,
-    spin: Spin,
+    busy_poll: Duration,
     host: HostView,
     /// The MTU that the interface was last given, or should have been.
     mtu: usize,
@@ -77,7 +76,7 @@ impl Driver {
             hosted,
             inbox,
             supervisor,
-            spin: Spin::new(options.busy_poll),
+            busy_poll: options.busy_poll.unwrap_or_default(),
             host: HostView::default(),
             mtu,
             is_mtu_fixed: options.mtu.is_some(),
@@ -141,6 +140,7 @@ impl Driver {
     pub fn run(&mut self) -> anyhow::Result<()> {
         self.follow_link()?;
         self.supervisor.ready();
+        let mut idle_since = None;
         while !self.inbox.doorbell.is_stopping() {
             self.poll();
             self.follow_link()?;
@@ -148,8 +148,12 @@ impl Driver {
                 self.obey();
             }
             if self.pump.turn(self.hosted.link_mut())? {
-                self.spin.note_traffic();
-            } else if self.spin.once_more() {
+                idle_since = None;
+            } else if !self.busy_poll.is_zero()
+                && idle_since.get_or_insert_with(Instant::now).elapsed() < self.busy_poll
+            {
+                // Whoever we are waiting for may need this very core.
+                std::thread::yield_now();
                 self.pump.expect_frames();
             } else {
                 self.sleep(None)?;

@@ -84,7 +84,7 @@ pub struct Options {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", hide_possible_values = true, help_heading = "Tuning")]
     pub no_offload: Option<bool>,
-    /// Keep polling for this long after a packet before sleeping, such as 5ms or 0 [default: 50us, unless the core is contended]
+    /// Keep polling for this long after a packet before sleeping, such as 5ms [default: 0]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "Tuning")]
     pub busy_poll: Option<Duration>,
 }
