@@ -29,7 +29,7 @@ pub struct TapOptions {
 pub struct Tap {
     file: OwnedFd,
     interface: Interface,
-    options: TapOptions,
+    persists: bool,
     merging: Option<Merging>,
 }
 
@@ -44,12 +44,12 @@ impl Tap {
         let merging = set_offloads(file.as_fd(), options.offload)
             .context("cannot set the TAP's offloads; try --no-offload")?;
         let description = Interface::find(name)?.with_context(|| format!("{name} has vanished"))?;
-        Ok(Self { file, interface: description.interface, options, merging })
+        Ok(Self { file, interface: description.interface, persists: options.persist, merging })
     }
 
     /// Called once the set-up has succeeded, so that a failed start leaves nothing behind.
     pub fn commit(&self) -> io::Result<()> {
-        if self.options.persist { ioctl::set_persistent(self.as_fd()) } else { Ok(()) }
+        if self.persists { ioctl::set_persistent(self.as_fd()) } else { Ok(()) }
     }
 
     pub fn interface(&self) -> Interface {
@@ -57,7 +57,7 @@ impl Tap {
     }
 
     pub fn has_offload(&self) -> bool {
-        self.options.offload
+        self.merging.is_some()
     }
 
     /// What the kernel takes in merged frames. `None` without offloads.
