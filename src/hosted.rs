@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::{Config, DownReason, Error, ErrorKind, Link, LinkState, MacAddress};
 use rustix::event::epoll;
 

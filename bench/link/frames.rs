@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use ipoib_netstack::MacAddress;
-use ipoib_netstack::wire::arp::{self, Arp};
+use ipoib_netstack::internal::wire::arp::{self, Arp};
 
 /// As in iperf3's small-packet test.
 const PAYLOAD_LEN: u8 = 64;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use ipoib::soft::{Fabric, LocalPort, PortConfig, Random};
 use ipoib::{Config, Link};
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::datagram::Envelope;
 use ipoib_netstack::{Gid, Guid, Lid, LinkAddress, MacAddress, PKey, Qpn};
 
 use crate::frames::{arp_request, frame, report, udp};

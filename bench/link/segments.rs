@@ -7,8 +7,9 @@ use etherparse::PacketBuilder;
 use ipoib::DeviceName;
 use ipoib::hosted::Hosted;
 use ipoib_netstack::MacAddress;
-use ipoib_netstack::translate::coalesce::Merging;
-use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::translate::coalesce::Merging;
+use ipoib_netstack::internal::wire::virtio::Offload;
 
 use crate::frames::{arp_frame, arp_sender};
 use crate::open;

@@ -80,8 +80,7 @@ macro_rules! counters {
 
         impl Counters {
             /// Every field: its name, its meaning and its value.
-            #[doc(hidden)]
-            pub fn totals(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
+            pub(crate) fn totals(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
                 [$((stringify!($field), $meaning, self.$field),)*].into_iter()
             }
         }

@@ -19,13 +19,12 @@ mod counters;
 mod device;
 mod dma;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 mod link;
 pub mod report;
-
-#[doc(hidden)]
-pub mod translate;
-#[doc(hidden)]
-pub mod wire;
+mod translate;
+mod wire;
 
 pub use address::{Gid, Guid, Lid, LinkAddress, MacAddress, Mtu, PKey, QKey, Qpn, Rate};
 pub use counters::{Counters, DropReason};
@@ -37,8 +36,8 @@ pub use translate::dhcp::ClientId;
 
 /// What a port to a new adapter implements.
 pub mod adapter {
+    pub use crate::dma::attributes::{Event, GlobalRoute, Path, PortInfo, PortState, QueueConfig};
     pub use crate::dma::contract::{Adapter, MAD_LEN, Management};
-    pub use crate::dma::port::{Event, GlobalRoute, Path, PortInfo, PortState, QueueConfig};
     pub use crate::dma::region::{DeviceAddress, LKey, Region, Regions};
     pub use crate::dma::work::{
         AddressHandle, Buffer, Completion, ReceiveRequest, Received, SendRequest, WorkError, WorkId,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use etherparse::EtherType;
-use ipoib_netstack::wire::datagram::{ENCAPSULATION_LEN, GRH_LEN};
+use ipoib_netstack::internal::wire::datagram::{ENCAPSULATION_LEN, GRH_LEN};
 use ipoib_netstack::{Gid, LinkAddress, MacAddress, PKey};
 
 use super::{LinkType, Record, Skip, array_at, u16_at, u32_at};

@@ -1,7 +1,7 @@
 //! A whole InfiniBand packet: LRH, GRH if any, BTH, DETH if a datagram, payload, padding, two CRCs.
 
 use crc::{Algorithm, Crc, Table};
-use ipoib_netstack::wire::datagram::{Envelope, GRH_LEN, Grh};
+use ipoib_netstack::internal::wire::datagram::{Envelope, GRH_LEN, Grh};
 use ipoib_netstack::{Lid, PKey, QKey, Qpn};
 
 use super::{Skip, array_at, u16_at, u32_at};

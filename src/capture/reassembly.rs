@@ -1,6 +1,7 @@
 //! Joins the packets of connected-mode messages (RFC 4755), in bounded memory.
 
-use ipoib_netstack::{DropReason, Lid, Mtu, Qpn};
+use ipoib_netstack::internal::REASSEMBLED_MTU;
+use ipoib_netstack::{DropReason, Lid, Qpn};
 
 use super::Skip;
 use super::frame::Bare;
@@ -8,7 +9,7 @@ use super::infiniband::{PSN_MASK, Packet, Part};
 
 /// How many connections may be in the middle of a message at once.
 pub const MAX_UNFINISHED: usize = 128;
-const MAX_MESSAGE_LEN: usize = Mtu::REASSEMBLED.bytes();
+const MAX_MESSAGE_LEN: usize = REASSEMBLED_MTU.bytes();
 
 /// The sender's LID, and the receiver's LID and queue pair.
 type Connection = (Lid, Lid, Qpn);

@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 use ipoib_netstack::Mtu;
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::datagram::Envelope;
 
 use super::{LinkType, Precision, Writer};
 use crate::{Error, ErrorKind};

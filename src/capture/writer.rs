@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use ipoib_netstack::Gid;
-use ipoib_netstack::wire::datagram::{Envelope, GRH_LEN, Grh};
+use ipoib_netstack::internal::wire::datagram::{Envelope, GRH_LEN, Grh};
 use pcap_file::Endianness;
 use pcap_file::pcap::{PcapHeader, PcapTsResolution};
 

@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::datagram::Envelope;
 
 use super::engine::{self, Sink};
 use super::rig::PORT_GID;

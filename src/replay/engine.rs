@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::time::Duration;
 
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::datagram::Envelope;
 
 use super::from_ethernet::FromEthernet;
 use super::from_infiniband::FromInfiniband;

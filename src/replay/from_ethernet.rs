@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use etherparse::EtherType;
-use ipoib_netstack::wire::ethernet::{EthernetHeader, ether_type};
-use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::internal::wire::ethernet::{EthernetHeader, ether_type};
+use ipoib_netstack::internal::wire::virtio::Offload;
+use ipoib_netstack::internal::{LinkExt, group_mac, peer_mac};
 use ipoib_netstack::{DropReason, MacAddress, SendError};
 
 use super::engine::{Sink, Tally};
@@ -79,11 +80,9 @@ impl FromEthernet {
         for (ip, mac) in [recorded, parties.other, parties.sender].into_iter().flatten() {
             self.neighbours.insert(ip, mac);
         }
-        let mut find = |ip| {
-            self.neighbours.get(ip).unwrap_or_else(|| MacAddress::for_peer(stand_in_for(ip), 0))
-        };
+        let mut find = |ip| self.neighbours.get(ip).unwrap_or_else(|| peer_mac(stand_in_for(ip)));
         let destination = match (parties.group, parties.destination) {
-            (Some(group), _) => MacAddress::for_ip_group(group),
+            (Some(group), _) => group_mac(group),
             (None, Some(ip)) => find(ip),
             (None, None) => MacAddress::BROADCAST,
         };

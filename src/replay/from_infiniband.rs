@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use etherparse::EtherType;
-use ipoib_netstack::translate::nd;
-use ipoib_netstack::wire::arp::Arp;
-use ipoib_netstack::wire::datagram::ENCAPSULATION_LEN;
-use ipoib_netstack::{DropReason, LinkAddress, Mtu, PKey};
+use ipoib_netstack::internal::translate::nd;
+use ipoib_netstack::internal::wire::arp::Arp;
+use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
+use ipoib_netstack::internal::{REASSEMBLED_MTU, same_interface};
+use ipoib_netstack::{DropReason, LinkAddress, PKey};
 
 use super::engine::{Sink, Tally};
 use super::nodes::{Ends, Nodes};
@@ -67,7 +68,7 @@ impl FromInfiniband {
         sink: &mut impl Sink,
         tally: &mut Tally,
     ) -> Result<(), Skip> {
-        if ENCAPSULATION_LEN + bare.packet.len() > Mtu::REASSEMBLED.bytes() {
+        if ENCAPSULATION_LEN + bare.packet.len() > REASSEMBLED_MTU.bytes() {
             return Err(DropReason::TooBig.into());
         }
         let parties = Parties::of(&bare)?;
@@ -114,7 +115,7 @@ impl Port {
         deliver: impl FnOnce(&[u8]),
     ) -> Result<(), Skip> {
         let said = [parties.sender, parties.other];
-        if said.iter().flatten().all(|&(_, said)| self.nodes.name_of(said).same_interface(said)) {
+        if said.iter().flatten().all(|&(_, said)| same_interface(self.nodes.name_of(said), said)) {
             self.rig.inject(pkey, ends, payload)?;
         } else {
             self.rename(payload)?;

@@ -3,9 +3,10 @@
 use std::net::IpAddr;
 
 use etherparse::EtherType;
-use ipoib_netstack::translate::ip::{self, Kind};
-use ipoib_netstack::translate::nd::{self, Message};
-use ipoib_netstack::wire::arp::{self, Arp, Hardware};
+use ipoib_netstack::internal::same_interface;
+use ipoib_netstack::internal::translate::ip::{self, Kind};
+use ipoib_netstack::internal::translate::nd::{self, Message};
+use ipoib_netstack::internal::wire::arp::{self, Arp, Hardware};
 use ipoib_netstack::{DropReason, LinkAddress, MacAddress};
 
 use crate::capture::frame::Bare;
@@ -34,7 +35,7 @@ impl Address for LinkAddress {
     }
 
     fn is_interface(self) -> bool {
-        !self.gid.is_multicast() && !self.same_interface(Self::default())
+        !self.gid.is_multicast() && !same_interface(self, Self::default())
     }
 }
 

@@ -3,8 +3,9 @@
 //! The clock stands still once the link is up, so that no timer makes the output depend on the
 //! gaps between records.
 
-use ipoib_netstack::wire::datagram::{Envelope, Grh};
-use ipoib_netstack::{Config, Counters, DropReason, Gid, Guid, Lid, Link, Mtu, PKey, Qpn};
+use ipoib_netstack::internal::wire::datagram::{Envelope, Grh};
+use ipoib_netstack::internal::{LinkExt, REASSEMBLED_MTU, check_config};
+use ipoib_netstack::{Config, DropReason, Gid, Guid, Lid, Link, PKey, Qpn};
 use smoltcp::time::Duration;
 
 use super::nodes::Ends;
@@ -34,8 +35,6 @@ pub(super) struct Rig {
     partitions: Vec<Partition>,
     /// The link's count of requests when the subnet administrator last forgot its groups.
     requests_forgotten: u64,
-    /// As they were after the last datagram that the link dropped.
-    counters: Counters,
 }
 
 #[derive(Clone, Copy)]
@@ -48,10 +47,9 @@ struct Partition {
 impl Options {
     fn config(&self, from: Side) -> Config {
         let mut config = Config::default();
-        config.replaying = true;
         config.vlans.clone_from(&self.vlans);
         config.client_id = self.client_id;
-        config.max_mtu = if from == Side::Ethernet { self.mtu } else { Mtu::REASSEMBLED };
+        config.max_mtu = if from == Side::Ethernet { self.mtu } else { REASSEMBLED_MTU };
         (config.send_slots, config.receive_slots) = (SLOTS, SLOTS);
         let len = if from == Side::Ethernet { TABLE_LEN } else { CACHED_TABLE_LEN };
         (config.max_stations, config.max_peers, config.max_groups) = (len, len, len);
@@ -61,7 +59,7 @@ impl Options {
     /// Whether the options agree with each other.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), Error> {
-        self.config(Side::Ethernet).check()
+        check_config(&self.config(Side::Ethernet))
     }
 
     /// From InfiniBand the key is never seen, so one is taken that no tag has.
@@ -86,20 +84,12 @@ impl Rig {
             ..PortConfig::default()
         });
         let id = port.id();
-        let mut link = Link::new(port, config, fabric.now())?;
+        let mut link = Link::for_replay(port, config, fabric.now())?;
         for _ in 0..MAX_STARTUP_POLLS {
             link.poll(fabric.advance(Duration::from_millis(1)));
             if let Some(partitions) = partitions(&link).filter(|_| !fabric.has_work(id)) {
                 fabric.hold_sends();
-                let counters = link.counters().clone();
-                return Ok(Self {
-                    link,
-                    fabric,
-                    port: id,
-                    partitions,
-                    requests_forgotten: 0,
-                    counters,
-                });
+                return Ok(Self { link, fabric, port: id, partitions, requests_forgotten: 0 });
             }
         }
         let cause = format!("the link for the replay stayed {}", link.state());
@@ -160,16 +150,8 @@ impl Rig {
     /// Lends the frame that the link makes of the datagram just injected.
     #[inline]
     pub fn receive(&mut self, deliver: impl FnOnce(&[u8])) -> Result<(), Skip> {
-        self.poll();
-        self.link.receive(deliver).ok_or_else(|| self.latest_drop().into())
-    }
-
-    #[cold]
-    fn latest_drop(&mut self) -> DropReason {
-        let counters = self.link.counters();
-        let before = std::mem::replace(&mut self.counters, counters.clone());
-        let risen = counters.drops().find(|&(reason, count)| count > before.dropped(reason));
-        risen.map_or(DropReason::ReceiveError, |(reason, _)| reason)
+        self.link.poll_arrivals(smoltcp::time::Instant::ZERO)?;
+        Ok(self.link.receive(deliver).ok_or(DropReason::ReceiveError)?)
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the subnet administrators of both fabrics share. Defaults are OpenSM's.
 
 use ipoib_netstack::adapter::PortInfo;
-use ipoib_netstack::wire::mad::{Mad, MemberRecord, Method, PathRecord, Record, Status};
+use ipoib_netstack::internal::wire::mad::{Mad, MemberRecord, Method, PathRecord, Record, Status};
 use ipoib_netstack::{Gid, Guid, Lid, Mtu, PKey, QKey, Rate};
 
 use super::Random;

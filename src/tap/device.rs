@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, anyhow, bail};
-use ipoib_netstack::translate::coalesce::Merging;
-use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::internal::translate::coalesce::Merging;
+use ipoib_netstack::internal::wire::virtio::Offload;
 
 use super::{Interface, InterfaceName, ioctl};
 

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use ipoib::Port;
-use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::wire::virtio::Offload;
 use ipoib_netstack::{Link, SendError};
 use rustix::io::{Errno, read, write, writev};
 

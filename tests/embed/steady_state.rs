@@ -4,8 +4,9 @@ use etherparse::PacketBuilder;
 use ipoib::hosted::Hosted;
 use ipoib::{Config, DeviceName, PortOptions};
 use ipoib_netstack::MacAddress;
-use ipoib_netstack::translate::coalesce::Merging;
-use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::translate::coalesce::Merging;
+use ipoib_netstack::internal::wire::virtio::Offload;
 
 use crate::heap;
 

@@ -5,30 +5,30 @@ use std::sync::{Arc, Mutex};
 
 use ipoib::soft::{Addressing, Fabric, Impairments, LocalPort, PortConfig, PortId};
 use ipoib_netstack::adapter::{Adapter, Buffer, DeviceAddress, Event, QueueConfig, WorkError};
-use ipoib_netstack::conformance::rig::{QKEY, Rig, Route, SLOT_LEN, SLOTS};
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::harness::{Endpoints, Harness, QKEY, SLOT_LEN, SLOTS};
+use ipoib_netstack::internal::wire::datagram::Envelope;
 use ipoib_netstack::{Mtu, PKey, Qpn};
 use smoltcp::time::Duration;
 
-pub type LocalRig = Rig<'static, LocalPort>;
+pub type LocalRig = Harness<'static, LocalPort>;
 
-pub fn rig(port: LocalPort) -> (LocalRig, PortId) {
+pub fn harness(port: LocalPort) -> (LocalRig, PortId) {
     let id = port.id();
-    (Rig::new(port, || ()).unwrap(), id)
+    (Harness::new(port, || ()).unwrap(), id)
 }
 
-fn looped(config: PortConfig) -> (Fabric, LocalRig, PortId, Route) {
+fn looped(config: PortConfig) -> (Fabric, LocalRig, PortId, Endpoints) {
     let fabric = Fabric::new(1);
-    let (mut rig, id) = rig(fabric.add_port(config));
-    let route = rig.loopback().unwrap();
-    rig.fill_receives().unwrap();
-    (fabric, rig, id, route)
+    let (mut harness, id) = harness(fabric.add_port(config));
+    let route = harness.loopback().unwrap();
+    harness.fill_receives().unwrap();
+    (fabric, harness, id, route)
 }
 
 /// Two ports, and a route from the first to the second.
-fn pair(fabric: &Fabric, keys: [u16; 2]) -> (LocalRig, LocalRig, Route) {
+fn pair(fabric: &Fabric, keys: [u16; 2]) -> (LocalRig, LocalRig, Endpoints) {
     let config = |key| PortConfig { pkeys: vec![PKey::new(key)], ..PortConfig::default() };
-    let [(mut a, _), (mut b, _)] = keys.map(|key| rig(fabric.add_port(config(key))));
+    let [(mut a, _), (mut b, _)] = keys.map(|key| harness(fabric.add_port(config(key))));
     let (from, to) = (a.open_queue(0, 0).unwrap(), b.open_queue(0, 0).unwrap());
     b.fill_receives().unwrap();
     let route = a.route(from, &b.own_path(), to).unwrap();
@@ -39,12 +39,12 @@ fn assert_refused(alter: impl Fn(&LocalRig, Buffer) -> Buffer) {
     for addressing in [Addressing::Wide, Addressing::Bits32, Addressing::ScatteredIommu] {
         let mut config = PortConfig::default();
         config.faults.addressing = addressing;
-        let (fabric, mut rig, id, route) = looped(config);
-        let send = &rig.regions().send;
-        let altered = alter(&rig, Buffer::new(send.address, 4, send.lkey));
+        let (fabric, mut harness, id, route) = looped(config);
+        let send = &harness.regions().send;
+        let altered = alter(&harness, Buffer::new(send.address, 4, send.lkey));
         // SAFETY: the software adapter checks every entry before it reads.
-        unsafe { rig.send_altered(&route, &[0; 4], |buffer| *buffer = altered) }.unwrap();
-        assert_eq!(rig.next_sent().unwrap(), Err(WorkError::Protection));
+        unsafe { harness.send_altered(&route, &[0; 4], |buffer| *buffer = altered) }.unwrap();
+        assert_eq!(harness.next_sent().unwrap(), Err(WorkError::Protection));
         let counters = fabric.counters(id);
         assert_eq!((counters.protection_errors, counters.tx_packets), (1, 0));
         assert!(!counters.is_clean());
@@ -60,8 +60,8 @@ fn a_header_on_the_stack_is_refused_with_a_protection_error() {
 
 #[test]
 fn the_pools_cpu_address_is_not_its_device_address() {
-    assert_refused(|rig, good| {
-        let address = DeviceAddress::new(rig.regions().send.memory.addr().get() as u64);
+    assert_refused(|harness, good| {
+        let address = DeviceAddress::new(harness.regions().send.memory.addr().get() as u64);
         Buffer::new(address, good.len, good.lkey)
     });
 }
@@ -71,52 +71,53 @@ fn a_send_must_lie_wholly_in_the_send_pool() {
     let moved = |good: Buffer, by| Buffer::new(good.address.offset(by), good.len, good.lkey);
     assert_refused(|_, good| moved(good, SLOTS * SLOT_LEN - 3));
     assert_refused(|_, good| moved(good, usize::MAX));
-    assert_refused(|rig, good| {
-        let receive = &rig.regions().receive;
+    assert_refused(|harness, good| {
+        let receive = &harness.regions().receive;
         Buffer::new(receive.address, good.len, receive.lkey)
     });
 }
 
 #[test]
 fn a_send_over_the_mtu_is_a_length_error() {
-    let (_, mut rig, _, route) = looped(PortConfig { mtu: Mtu::BYTES_2048, ..Default::default() });
-    rig.round_trip(&route, &[1; 2048]).unwrap();
-    rig.send(&route, &[1; 2049]).unwrap();
-    assert_eq!(rig.next_sent().unwrap(), Err(WorkError::Length));
+    let (_, mut harness, _, route) =
+        looped(PortConfig { mtu: Mtu::BYTES_2048, ..Default::default() });
+    harness.round_trip(&route, &[1; 2048]).unwrap();
+    harness.send(&route, &[1; 2049]).unwrap();
+    assert_eq!(harness.next_sent().unwrap(), Err(WorkError::Length));
 }
 
 #[test]
 fn a_buffer_reused_after_the_post_goes_out_changed() {
-    let (_, mut rig, _, route) = looped(PortConfig::default());
-    rig.send(&route, b"early").unwrap();
+    let (_, mut harness, _, route) = looped(PortConfig::default());
+    harness.send(&route, b"early").unwrap();
     // SAFETY: the byte is in the region, and this device runs only inside `poll`.
-    unsafe { rig.regions().send.memory.cast::<u8>().write(b'E') };
-    rig.expect(b"Early").unwrap();
+    unsafe { harness.regions().send.memory.cast::<u8>().write(b'E') };
+    harness.expect(b"Early").unwrap();
 }
 
 #[test]
 fn a_handle_destroyed_in_flight_fails_its_send_even_if_reused() {
-    let (fabric, mut rig, id, route) = looped(PortConfig::default());
-    rig.send(&route, b"orphan").unwrap();
-    rig.destroy_address(route.address);
-    rig.route(route.queue, &rig.own_path(), route.queue).unwrap();
-    assert_eq!(rig.next_sent().unwrap(), Err(WorkError::Operation));
+    let (fabric, mut harness, id, route) = looped(PortConfig::default());
+    harness.send(&route, b"orphan").unwrap();
+    harness.destroy_address(route.address);
+    harness.route(route.queue, &harness.own_path(), route.queue).unwrap();
+    assert_eq!(harness.next_sent().unwrap(), Err(WorkError::Operation));
     assert_eq!(fabric.counters(id).ah_destroyed_early, 1);
 }
 
 #[test]
 fn closing_a_busy_queue_is_counted_and_flushes_it() {
-    let (fabric, mut rig, id, route) = looped(PortConfig::default());
-    rig.send(&route, b"late").unwrap();
-    rig.close_queue(route.queue);
-    assert_eq!(rig.next_sent().unwrap(), Err(WorkError::Flushed));
+    let (fabric, mut harness, id, route) = looped(PortConfig::default());
+    harness.send(&route, b"late").unwrap();
+    harness.close_queue(route.queue);
+    assert_eq!(harness.next_sent().unwrap(), Err(WorkError::Flushed));
     assert!(!fabric.counters(id).kept_contract());
 }
 
 #[test]
 fn local_unicast_has_no_grh_but_bytes_that_look_like_multicast() {
-    let (_, mut rig, _, route) = looped(PortConfig::default());
-    let datagram = rig.round_trip(&route, b"unicast").unwrap();
+    let (_, mut harness, _, route) = looped(PortConfig::default());
+    let datagram = harness.round_trip(&route, b"unicast").unwrap();
     assert!(!datagram.received.has_grh);
     assert_eq!(datagram.grh[24], 0xff);
 }
@@ -140,14 +141,17 @@ fn only_a_partitions_members_talk_and_never_two_limited_ones() {
 
 #[test]
 fn a_failed_receive_names_its_queue_in_an_event() {
-    let (fabric, mut rig, id, route) = looped(PortConfig::default());
+    let (fabric, mut harness, id, route) = looped(PortConfig::default());
     fabric.set_faults(id, |faults| faults.fail_next_receive = Some(WorkError::Other(9)));
-    rig.send_and_wait(&route, b"doomed").unwrap();
-    assert_eq!(rig.next_arrived().unwrap().unwrap_err(), WorkError::Other(9));
-    // SAFETY: the adapter stays.
-    assert_eq!(unsafe { rig.adapter_mut() }.poll_event(), Some(Event::QueueFailed(route.queue)));
-    rig.send(&route, b"flushed").unwrap();
-    assert_eq!(rig.next_sent().unwrap(), Err(WorkError::Flushed));
+    harness.send_and_wait(&route, b"doomed").unwrap();
+    assert_eq!(harness.next_arrived().unwrap().unwrap_err(), WorkError::Other(9));
+    assert_eq!(
+        // SAFETY: the adapter stays.
+        unsafe { harness.adapter_mut() }.poll_event(),
+        Some(Event::QueueFailed(route.queue))
+    );
+    harness.send(&route, b"flushed").unwrap();
+    assert_eq!(harness.next_sent().unwrap(), Err(WorkError::Flushed));
 }
 
 #[test]
@@ -177,15 +181,15 @@ fn impairments_lose_repeat_and_reorder_alike_for_one_seed() {
 
 #[test]
 fn what_the_tap_saw_can_be_injected() {
-    let (fabric, mut rig, id, route) = looped(PortConfig::default());
+    let (fabric, mut harness, id, route) = looped(PortConfig::default());
     let seen = Arc::new(Mutex::new(Vec::<(Envelope, Vec<u8>)>::new()));
     let log = seen.clone();
     fabric.set_tap(move |envelope, payload| log.lock().unwrap().push((*envelope, payload.into())));
-    rig.round_trip(&route, b"twice").unwrap();
+    harness.round_trip(&route, b"twice").unwrap();
     let (envelope, payload) = seen.lock().unwrap().pop().unwrap();
     assert_eq!((envelope.pkey, envelope.qkey, envelope.grh), (PKey::DEFAULT, QKEY, None));
     fabric.inject(id, &envelope, &payload);
-    rig.expect(b"twice").unwrap();
+    harness.expect(b"twice").unwrap();
 }
 
 #[test]

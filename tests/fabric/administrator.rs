@@ -3,11 +3,11 @@
 
 use ipoib::soft::{Fabric, Partition, PortConfig, SaState};
 use ipoib_netstack::adapter::{Adapter, Event};
-use ipoib_netstack::conformance::rig::QKEY;
-use ipoib_netstack::wire::mad::{MemberRecord, Method, PathRecord, Record, mask};
+use ipoib_netstack::internal::harness::QKEY;
+use ipoib_netstack::internal::wire::mad::{MemberRecord, Method, PathRecord, Record, mask};
 use ipoib_netstack::{Gid, Lid, Mtu, PKey, Qpn, Rate};
 
-use crate::adapter::{LocalRig, rig};
+use crate::adapter::{LocalRig, harness};
 
 const BROADCAST: Gid = Gid::broadcast(PKey::DEFAULT);
 
@@ -16,37 +16,37 @@ fn group(last: u8) -> Gid {
 }
 
 fn port(fabric: &Fabric) -> LocalRig {
-    rig(fabric.add_port(PortConfig::default())).0
+    harness(fabric.add_port(PortConfig::default())).0
 }
 
 fn port_with_key(fabric: &Fabric, key: u16) -> LocalRig {
-    rig(fabric.add_port(PortConfig { pkeys: vec![PKey::new(key)], ..PortConfig::default() })).0
+    harness(fabric.add_port(PortConfig { pkeys: vec![PKey::new(key)], ..PortConfig::default() })).0
 }
 
 /// The record, or the status.
 fn ask(
-    rig: &mut LocalRig,
+    harness: &mut LocalRig,
     method: Method,
     mask: u64,
     gid: Gid,
     join_state: u8,
 ) -> Result<MemberRecord, u16> {
     let pkey = PKey::new(u16::from_be_bytes([gid.octets()[4], gid.octets()[5]]));
-    let (port_gid, mtu) = (rig.port.gid, Some(Mtu::BYTES_2048));
+    let (port_gid, mtu) = (harness.port.gid, Some(Mtu::BYTES_2048));
     let mut record =
         MemberRecord { port_gid, pkey, qkey: QKEY, mtu, join_state, ..Default::default() };
     (record.path.route.gid, record.path.rate) = (gid, Rate::from_code(3));
-    let answer = rig.ask(method, mask, Record::Member(record)).unwrap();
+    let answer = harness.ask(method, mask, Record::Member(record)).unwrap();
     match (answer.status.0, answer.record) {
         (0, Record::Member(record)) => Ok(record),
         (status, _) => Err(status),
     }
 }
 
-fn join(rig: &mut LocalRig, gid: Gid, join_state: u8) -> Result<MemberRecord, u16> {
+fn join(harness: &mut LocalRig, gid: Gid, join_state: u8) -> Result<MemberRecord, u16> {
     let is_broadcast = gid.octets()[12..] == [0xff; 4];
     ask(
-        rig,
+        harness,
         Method::Set,
         if is_broadcast { mask::JOIN } else { mask::JOIN_OR_CREATE },
         gid,
@@ -54,20 +54,20 @@ fn join(rig: &mut LocalRig, gid: Gid, join_state: u8) -> Result<MemberRecord, u1
     )
 }
 
-fn path(rig: &mut LocalRig, to: Gid, pkey: u16) -> Result<Lid, u16> {
+fn path(harness: &mut LocalRig, to: Gid, pkey: u16) -> Result<Lid, u16> {
     let mut query =
-        PathRecord { source_gid: rig.port.gid, pkey: PKey::new(pkey), ..Default::default() };
+        PathRecord { source_gid: harness.port.gid, pkey: PKey::new(pkey), ..Default::default() };
     query.path.route.gid = to;
-    let answer = rig.ask(Method::Get, mask::PATH, Record::Path(query)).unwrap();
+    let answer = harness.ask(Method::Get, mask::PATH, Record::Path(query)).unwrap();
     match (answer.status.0, answer.record) {
         (0, Record::Path(record)) => Ok(record.path.lid),
         (status, _) => Err(status),
     }
 }
 
-fn events(rig: &mut LocalRig) -> Vec<Event> {
+fn events(harness: &mut LocalRig) -> Vec<Event> {
     // SAFETY: the adapter stays.
-    std::iter::from_fn(|| unsafe { rig.adapter_mut() }.poll_event()).collect()
+    std::iter::from_fn(|| unsafe { harness.adapter_mut() }.poll_event()).collect()
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_broadcast_join_needs_the_group_the_key_the_mtu_and_the_rate() {
     let small = PortConfig { mtu: Mtu::from_code(3).unwrap(), ..PortConfig::default() };
     let slow = PortConfig { rate: Rate::from_megabits(5_000).unwrap(), ..PortConfig::default() };
     for config in [small, slow] {
-        let (mut port, _) = rig(fabric.add_port(config));
+        let (mut port, _) = harness(fabric.add_port(config));
         assert_eq!(join(&mut port, BROADCAST, 1), Err(0x0200));
         assert!(ask(&mut port, Method::Get, mask::GROUP_BY_MGID, BROADCAST, 0).is_ok());
     }
@@ -113,7 +113,7 @@ fn a_group_lives_while_it_has_a_full_member() {
 fn a_ports_users_share_one_record_so_one_leave_cuts_off_both() {
     let fabric = Fabric::new(1);
     let (mut sender, mut first) = (port(&fabric), port(&fabric));
-    let (mut second, _) = rig(fabric.add_adapter(first.adapter().id()));
+    let (mut second, _) = harness(fabric.add_adapter(first.adapter().id()));
     let way = join(&mut first, BROADCAST, 1).unwrap().path;
     assert_eq!(join(&mut second, BROADCAST, 4).unwrap().join_state, 5);
     let queue = first.open_queue(0, 0).unwrap();

@@ -9,7 +9,7 @@ use std::{env, io, thread};
 use ipoib::PoolMemory;
 use ipoib::soft::{Random, SharedPort};
 use ipoib_netstack::adapter::Path as Way;
-use ipoib_netstack::conformance::rig::Route;
+use ipoib_netstack::internal::harness::Endpoints;
 use ipoib_netstack::{Gid, Guid, Qpn};
 use rustix::process::{Pid, Signal, Uid, geteuid, kill_process};
 
@@ -29,7 +29,7 @@ fn open(directory: &Path, guid: Option<Guid>) -> (SharedRig, Qpn) {
 #[ignore = "the child process of the other tests here"]
 fn echo() {
     let Some(directory) = env::var_os(DIRECTORY) else { return };
-    let (mut rig, queue) = open(directory.as_ref(), env::var(GUID).unwrap().parse().ok());
+    let (mut harness, queue) = open(directory.as_ref(), env::var(GUID).unwrap().parse().ok());
     if let Ok(user) = env::var(USER) {
         rustix::thread::set_thread_uid(Uid::from_raw(user.parse().unwrap())).unwrap();
     }
@@ -40,26 +40,26 @@ fn echo() {
     });
     let mut back = None;
     loop {
-        while let Some(datagram) = rig.arrived.pop_front() {
+        while let Some(datagram) = harness.arrived.pop_front() {
             let datagram = datagram.unwrap();
             let route = *back.get_or_insert_with(|| {
                 let mut way = Way::default();
                 way.lid = datagram.received.source_lid;
-                rig.route(queue, &way, datagram.received.source_qpn).unwrap()
+                harness.route(queue, &way, datagram.received.source_qpn).unwrap()
             });
-            rig.send_and_wait(&route, &datagram.payload).unwrap();
+            harness.send_and_wait(&route, &datagram.payload).unwrap();
         }
-        rig.fill_receives().unwrap();
-        if arm(&mut rig) == 0 {
+        harness.fill_receives().unwrap();
+        if arm(&mut harness) == 0 {
             // Far longer than the test waits, so that a lost wake-up fails it.
-            is_readable_within(&rig, 1_000_000);
+            is_readable_within(&harness, 1_000_000);
         }
     }
 }
 
 struct Echo {
     process: Child,
-    route: Route,
+    route: Endpoints,
     /// Marks its payloads.
     tag: u64,
     sent: u64,
@@ -107,24 +107,24 @@ fn payload(tag: u64, number: u64) -> Vec<u8> {
 /// Keeps `steady` a window full, which no ring overflows with, and floods `victim`, until `is_done`.
 /// Whatever comes back must be intact and in order.
 fn load(
-    rig: &mut SharedRig,
+    harness: &mut SharedRig,
     steady: &mut Echo,
     mut victim: Option<&mut Echo>,
     is_done: impl Fn(&SharedRig, &Echo, Option<&Echo>) -> bool,
 ) {
     let start = Instant::now();
-    while !is_done(rig, steady, victim.as_deref()) {
-        assert!(start.elapsed() < LIMIT, "stalled: {:?}", rig.adapter().counters());
+    while !is_done(harness, steady, victim.as_deref()) {
+        assert!(start.elapsed() < LIMIT, "stalled: {:?}", harness.adapter().counters());
         let has_room = steady.sent - steady.heard < 64;
         for echo in [has_room.then_some(&mut *steady), victim.as_deref_mut()].into_iter().flatten()
         {
-            echo.sent += rig.post(&echo.route, &[payload(echo.tag, echo.sent)]).unwrap() as u64;
+            echo.sent += harness.post(&echo.route, &[payload(echo.tag, echo.sent)]).unwrap() as u64;
         }
-        if rig.poll().unwrap() == 0 {
+        if harness.poll().unwrap() == 0 {
             thread::yield_now();
         }
-        assert!(rig.sent.drain(..).all(|sent| sent.is_ok()));
-        for datagram in rig.arrived.drain(..).map(Result::unwrap) {
+        assert!(harness.sent.drain(..).all(|sent| sent.is_ok()));
+        for datagram in harness.arrived.drain(..).map(Result::unwrap) {
             let word = |at| u64::from_be_bytes(*datagram.payload[at..].first_chunk().unwrap());
             let (tag, number) = (word(0), word(8));
             assert!(datagram.payload == payload(tag, number), "a datagram was corrupted");
@@ -134,15 +134,15 @@ fn load(
                 echo.heard = number + 1;
             }
         }
-        rig.fill_receives().unwrap();
+        harness.fill_receives().unwrap();
     }
     assert_eq!(steady.lost, 0);
 }
 
 /// Runs until `steady`, and `victim` if `both`, have echoed this many datagrams sent from now on.
-fn exchange(rig: &mut SharedRig, steady: &mut Echo, victim: &mut Echo, count: u64, both: bool) {
+fn exchange(harness: &mut SharedRig, steady: &mut Echo, victim: &mut Echo, count: u64, both: bool) {
     let goals = (steady.sent + count, if both { victim.sent + count } else { 0 });
-    load(rig, steady, Some(victim), |_, steady, victim| {
+    load(harness, steady, Some(victim), |_, steady, victim| {
         steady.heard >= goals.0 && victim.is_some_and(|victim| victim.heard >= goals.1)
     });
 }
@@ -157,8 +157,8 @@ fn a_stopped_process_stalls_nobody_and_resumes() {
         exchange(&mut us.0, &mut steady, &mut victim, 500, true);
         victim.signal(Signal::STOP);
         let before = us.0.adapter().counters().drop_peer_stalled;
-        load(&mut us.0, &mut steady, Some(&mut victim), |rig, _, _| {
-            rig.adapter().counters().drop_peer_stalled > before
+        load(&mut us.0, &mut steady, Some(&mut victim), |harness, _, _| {
+            harness.adapter().counters().drop_peer_stalled > before
         });
         exchange(&mut us.0, &mut steady, &mut victim, 1000, false);
         // A newcomer does not wait for the stopped one either.
@@ -229,7 +229,7 @@ fn another_user_is_kept_out_even_if_the_directory_is_opened_up() {
     }
     let directory = tempfile::tempdir().unwrap();
     let fabric = directory.path().join("test");
-    let (mut rig, _) = open(directory.path(), None);
+    let (mut harness, _) = open(directory.path(), None);
     let mut paths = std::fs::read_dir(&fabric).unwrap().map(|entry| entry.unwrap().path());
     let socket = paths.find(|path| path.extension().is_some_and(|end| end == "port")).unwrap();
     for path in [directory.path(), &fabric, &socket] {
@@ -240,8 +240,8 @@ fn another_user_is_kept_out_even_if_the_directory_is_opened_up() {
         std::os::unix::net::UnixStream::connect(socket).unwrap()
     });
     let _connection = stranger.join().unwrap();
-    arm(&mut rig);
-    assert_eq!(rig.adapter().counters().peers_refused, 1);
+    arm(&mut harness);
+    assert_eq!(harness.adapter().counters().peers_refused, 1);
 
     std::fs::set_permissions(&fabric, PermissionsExt::from_mode(0o700)).unwrap();
     chown(&fabric, Some(65534), None).unwrap();

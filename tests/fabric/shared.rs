@@ -9,13 +9,13 @@ use std::{iter, thread};
 use ipoib::soft::SharedPort;
 use ipoib::{Error, ErrorKind, PoolMemory};
 use ipoib_netstack::adapter::Adapter;
-use ipoib_netstack::conformance::rig::{Rig, Route};
-use ipoib_netstack::wire::mad::{MemberRecord, Method, PathRecord, Record, Status, mask};
+use ipoib_netstack::internal::harness::{Endpoints, Harness};
+use ipoib_netstack::internal::wire::mad::{MemberRecord, Method, PathRecord, Record, Status, mask};
 use ipoib_netstack::{Gid, Guid, Lid, Mtu, PKey, Qpn};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::{TempDir, tempdir};
 
-pub type SharedRig = Rig<'static, SharedPort>;
+pub type SharedRig = Harness<'static, SharedPort>;
 
 fn open(directory: &TempDir, name: &str, guid: Option<u64>) -> Result<SharedPort, Error> {
     SharedPort::open_in(directory.path(), name, guid.map(Guid::new), &PoolMemory::Heap)
@@ -33,24 +33,24 @@ fn pause_and<T>(value: T) -> T {
 }
 
 pub fn node(port: SharedPort) -> (SharedRig, Qpn) {
-    let mut rig = Rig::new(port, || pause_and(())).unwrap();
-    let queue = rig.open_queue(0, 0).unwrap();
-    rig.fill_receives().unwrap();
-    (rig, queue)
+    let mut harness = Harness::new(port, || pause_and(())).unwrap();
+    let queue = harness.open_queue(0, 0).unwrap();
+    harness.fill_receives().unwrap();
+    (harness, queue)
 }
 
 /// Asks for a path, as a link would.
-pub fn route(from: &mut (SharedRig, Qpn), gid: Gid, remote_qpn: Qpn) -> Option<Route> {
-    let (rig, queue) = from;
+pub fn route(from: &mut (SharedRig, Qpn), gid: Gid, remote_qpn: Qpn) -> Option<Endpoints> {
+    let (harness, queue) = from;
     let mut query =
-        PathRecord { source_gid: rig.port.gid, pkey: PKey::DEFAULT, ..Default::default() };
+        PathRecord { source_gid: harness.port.gid, pkey: PKey::DEFAULT, ..Default::default() };
     query.path.route.gid = gid;
-    let answer = rig.ask(Method::Get, mask::PATH, Record::Path(query)).unwrap();
+    let answer = harness.ask(Method::Get, mask::PATH, Record::Path(query)).unwrap();
     let Record::Path(record) = answer.record else { panic!("{answer:?}") };
-    (answer.status == Status::OK).then(|| rig.route(*queue, &record.path, remote_qpn).unwrap())
+    (answer.status == Status::OK).then(|| harness.route(*queue, &record.path, remote_qpn).unwrap())
 }
 
-fn route_to(from: &mut (SharedRig, Qpn), to: &(SharedRig, Qpn)) -> Route {
+fn route_to(from: &mut (SharedRig, Qpn), to: &(SharedRig, Qpn)) -> Endpoints {
     route(from, to.0.port.gid, to.1).unwrap()
 }
 
@@ -58,34 +58,34 @@ fn nodes<const N: usize>(directory: &TempDir) -> [(SharedRig, Qpn); N] {
     std::array::from_fn(|_| node(open(directory, "test", None).unwrap()))
 }
 
-fn join_broadcast(rig: &mut SharedRig, pkey: PKey) -> MemberRecord {
+fn join_broadcast(harness: &mut SharedRig, pkey: PKey) -> MemberRecord {
     let mut record =
-        MemberRecord { port_gid: rig.port.gid, pkey, join_state: 1, ..Default::default() };
+        MemberRecord { port_gid: harness.port.gid, pkey, join_state: 1, ..Default::default() };
     record.path.route.gid = Gid::broadcast(pkey);
-    match rig.ask(Method::Set, mask::JOIN, Record::Member(record)).unwrap().record {
+    match harness.ask(Method::Set, mask::JOIN, Record::Member(record)).unwrap().record {
         Record::Member(record) => record,
         other => panic!("{other:?}"),
     }
 }
 
 /// Arms and polls, as before a sleep, and returns how many completions there were.
-pub fn arm(rig: &mut SharedRig) -> usize {
+pub fn arm(harness: &mut SharedRig) -> usize {
     // SAFETY: the adapter stays.
-    unsafe { rig.adapter_mut() }.arm();
-    rig.poll().unwrap()
+    unsafe { harness.adapter_mut() }.arm();
+    harness.poll().unwrap()
 }
 
-pub fn is_readable_within(rig: &SharedRig, milliseconds: u64) -> bool {
+pub fn is_readable_within(harness: &SharedRig, milliseconds: u64) -> bool {
     let timeout = Timespec::try_from(Duration::from_millis(milliseconds)).unwrap();
-    poll(&mut [PollFd::new(rig.adapter(), PollFlags::IN)], Some(&timeout)) == Ok(1)
+    poll(&mut [PollFd::new(harness.adapter(), PollFlags::IN)], Some(&timeout)) == Ok(1)
 }
 
 /// Sends until the ring holds a send back, and returns how many were posted.
-fn fill_ring(rig: &mut SharedRig, route: &Route) -> u32 {
+fn fill_ring(harness: &mut SharedRig, route: &Endpoints) -> u32 {
     for count in 1u32.. {
-        rig.send(route, &count.to_be_bytes().repeat(512)).unwrap();
-        rig.poll().unwrap();
-        if rig.sent.pop_front().is_none() {
+        harness.send(route, &count.to_be_bytes().repeat(512)).unwrap();
+        harness.poll().unwrap();
+        if harness.sent.pop_front().is_none() {
             return count;
         }
     }
@@ -112,16 +112,16 @@ fn multicast_reaches_each_attached_port_once() {
     let directory = tempdir().unwrap();
     let mut ports = nodes::<4>(&directory);
     let group = join_broadcast(&mut ports[0].0, PKey::DEFAULT).path;
-    for (rig, queue) in &mut ports[..3] {
-        assert_eq!(join_broadcast(rig, PKey::DEFAULT).path, group);
-        rig.attach(*queue, &group).unwrap();
-        arm(rig);
+    for (harness, queue) in &mut ports[..3] {
+        assert_eq!(join_broadcast(harness, PKey::DEFAULT).path, group);
+        harness.attach(*queue, &group).unwrap();
+        arm(harness);
     }
     let route = ports[1].0.route(ports[1].1, &group, Qpn::MULTICAST).unwrap();
     ports[1].0.send_and_wait(&route, b"to all").unwrap();
-    for (rig, _) in &mut ports[..3] {
-        rig.expect(b"to all").unwrap();
-        assert_eq!(arm(rig), 0);
+    for (harness, _) in &mut ports[..3] {
+        harness.expect(b"to all").unwrap();
+        assert_eq!(arm(harness), 0);
     }
     assert_eq!(arm(&mut ports[3].0), 0);
     assert_eq!(ports[3].0.adapter().counters().drop_not_attached, 1);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use ipoib_netstack::internal::group_mac;
 use ipoib_netstack::{DropReason, Qpn};
 
 use crate::net::*;

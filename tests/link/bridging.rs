@@ -1,5 +1,6 @@
 //! What a bridge, and the guests behind it, need the link to say by itself.
 
+use ipoib_netstack::internal::group_mac;
 use std::net::{IpAddr, Ipv4Addr};
 
 use crate::net::*;

@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use ipoib::soft::Partition;
-use ipoib_netstack::translate::coalesce::Merging;
-use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::translate::coalesce::Merging;
+use ipoib_netstack::internal::wire::virtio::Offload;
 use ipoib_netstack::{DropReason, Mtu, PKey, SendError};
 
 use crate::net::*;

@@ -4,8 +4,9 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
 use ipoib::soft::{Fabric, LocalPort, PortConfig, PortId, SaRequest};
-use ipoib_netstack::wire::datagram::Envelope;
-use ipoib_netstack::wire::mad::Record;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::mad::Record;
 use ipoib_netstack::{Config, DownReason, DropReason, Link, LinkAddress, LinkState, MacAddress};
 use smoltcp::time::Duration;
 

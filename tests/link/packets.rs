@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::datagram::Envelope;
 use ipoib_netstack::{Gid, Guid, Lid, LinkAddress, MacAddress, PKey, QKey, Qpn};
 
 pub const BROADCAST: MacAddress = MacAddress::BROADCAST;

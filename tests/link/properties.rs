@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
-use ipoib_netstack::wire::datagram::Grh;
-use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::wire::datagram::Grh;
+use ipoib_netstack::internal::wire::virtio::Offload;
 use ipoib_netstack::{Config, DropReason, Gid, MacAddress, PKey};
 use proptest::collection::vec;
 use proptest::prelude::*;

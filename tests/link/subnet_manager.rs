@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ipoib::soft::{LocalPort, PortConfig, SaState};
-use ipoib_netstack::wire::mad::Record;
+use ipoib_netstack::internal::wire::mad::Record;
 use ipoib_netstack::{DropReason, Gid, LinkAddress, MacAddress, PKey, Qpn};
 
 use crate::net::*;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use ipoib::soft::{Fabric, Faults, LocalPort, PortId};
+use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::report::Probe;
 use ipoib_netstack::{Config, Link, LinkState, MacAddress, SendError};
 use smoltcp::time::{Duration, Instant};

@@ -111,8 +111,7 @@ impl LinkAddress {
     }
 
     /// Whether both name one interface. Flags do not count.
-    #[doc(hidden)]
-    pub fn same_interface(self, other: Self) -> bool {
+    pub(crate) fn same_interface(self, other: Self) -> bool {
         (self.qpn, self.gid) == (other.qpn, other.gid)
     }
 }

@@ -48,15 +48,13 @@ impl MacAddress {
     }
 
     /// The address that a link takes on this port and partition unless it is given one.
-    #[doc(hidden)]
-    pub fn for_port(guid: Guid, pkey: PKey) -> Self {
+    pub(crate) fn for_port(guid: Guid, pkey: PKey) -> Self {
         let pkey = pkey.as_full_member().get().to_be_bytes();
         Self::hashed(Derived::Port, &[&guid.get().to_be_bytes(), &pkey])
     }
 
     /// A peer's address. `attempt` rises past 0 only after a collision.
-    #[doc(hidden)]
-    pub fn for_peer(peer: LinkAddress, attempt: u8) -> Self {
+    pub(crate) fn for_peer(peer: LinkAddress, attempt: u8) -> Self {
         Self::hashed(Derived::Peer, &[&peer.octets()[1..], &[attempt]])
     }
 
@@ -85,8 +83,7 @@ impl MacAddress {
     }
 
     /// The address of an IP multicast group (RFC 1112 §6.4, RFC 2464 §7).
-    #[doc(hidden)]
-    pub fn for_ip_group(group: IpAddr) -> Self {
+    pub(crate) fn for_ip_group(group: IpAddr) -> Self {
         match group {
             IpAddr::V4(group) => {
                 let [_, b, c, d] = group.octets();

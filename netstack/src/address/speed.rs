@@ -12,8 +12,7 @@ impl Mtu {
     /// The largest MTU that InfiniBand has.
     pub const BYTES_4096: Self = Self(4096);
     /// Holds a whole connected-mode message. Only replay's stand-in for a port has it.
-    #[doc(hidden)]
-    pub const REASSEMBLED: Self = Self(65536);
+    pub(crate) const REASSEMBLED: Self = Self(65536);
 
     /// From the code in a port's attributes or an SA record: 1 to 5 are 256 to 4096 bytes.
     pub const fn from_code(code: u8) -> Option<Self> {

@@ -4,15 +4,14 @@
 use alloc::vec::Vec;
 use core::net::Ipv6Addr;
 
-use super::Stop;
-use super::rig::{MAX_INLINE, QKEY, Rig, Route, SLOTS};
+use super::harness::{Endpoints, Harness, MAX_INLINE, QKEY, SLOTS, Stop};
 use crate::adapter::{Adapter, LKey, Management, Path, PortState, WorkError};
 use crate::wire::datagram::{GRH_LEN, Grh};
 use crate::wire::mad::{MemberRecord, Method, PathRecord, Record, Status, join_state, mask};
 use crate::{ErrorKind, Gid, Guid, QKey, Qpn};
 
 type Outcome = Result<(), Stop>;
-type Check<A> = fn(&mut Rig<'_, A>) -> Outcome;
+type Check<A> = fn(&mut Harness<'_, A>) -> Outcome;
 
 pub(super) fn all<A: Adapter + Management>() -> [(&'static str, Check<A>); 14] {
     [
@@ -38,81 +37,87 @@ fn pattern(len: usize, salt: usize) -> Vec<u8> {
     (0..len).map(|at| (at ^ (at >> 8).wrapping_mul(31)).wrapping_add(salt * 7) as u8).collect()
 }
 
-fn port<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let port = rig.port;
+fn port<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let port = harness.port;
     require!(port.state == PortState::Active, "the port is {}", port.state);
     require!(port.lid.is_unicast(), "the port's LID is {}", port.lid);
     require!(port.sm_lid.is_unicast(), "the subnet manager's LID is {}", port.sm_lid);
     let has_gid = !port.gid.is_multicast() && port.gid.guid() != Guid::default();
     require!(has_gid, "the port's GID is {}", port.gid);
-    require!(port.pkey_count > 0 && rig.adapter.pkey(0)?.is_valid(), "P_Key 0 is empty");
-    rig.adapter.pkey(port.pkey_count - 1)?;
+    require!(port.pkey_count > 0 && harness.adapter.pkey(0)?.is_valid(), "P_Key 0 is empty");
+    harness.adapter.pkey(port.pkey_count - 1)?;
     Ok(())
 }
 
-fn sizes<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let route = rig.loopback()?;
-    let (queue, mtu) = (route.queue, rig.port.mtu.bytes().min(4096));
+fn sizes<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let route = harness.loopback()?;
+    let (queue, mtu) = (route.queue, harness.port.mtu.bytes().min(4096));
     require!(queue > Qpn::MANAGEMENT && queue != Qpn::MULTICAST, "a queue got number {queue}");
     for len in [1, 4, 61, 62, 63, 64, 255, mtu - 1, mtu] {
-        rig.post_receives(1, GRH_LEN + len.next_multiple_of(4))?;
-        let received = rig.round_trip(&route, &pattern(len, len))?.received;
+        harness.post_receives(1, GRH_LEN + len.next_multiple_of(4))?;
+        let received = harness.round_trip(&route, &pattern(len, len))?.received;
         let names = (received.queue, received.source_qpn, received.source_lid);
-        require!(names == (queue, queue, rig.port.lid), "{queue} sent to itself, but {received:?}");
+        require!(
+            names == (queue, queue, harness.port.lid),
+            "{queue} sent to itself, but {received:?}"
+        );
     }
     Ok(())
 }
 
-fn global_route<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let queue = rig.open_queue(0, 0)?;
-    let mut path = rig.own_path();
+fn global_route<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let queue = harness.open_queue(0, 0)?;
+    let mut path = harness.own_path();
     (path.is_global, path.route.hop_limit) = (true, 1);
-    let route = rig.route(queue, &path, queue)?;
-    rig.fill_receives()?;
-    let datagram = rig.round_trip(&route, &pattern(100, 0))?;
+    let route = harness.route(queue, &path, queue)?;
+    harness.fill_receives()?;
+    let datagram = harness.round_trip(&route, &pattern(100, 0))?;
     require!(datagram.received.has_grh, "the completion shows no GRH");
     let grh = Grh::parse(&datagram.grh);
-    require!((grh.source, grh.route.gid) == (rig.port.gid, rig.port.gid), "the GRH is {grh:?}");
+    require!(
+        (grh.source, grh.route.gid) == (harness.port.gid, harness.port.gid),
+        "the GRH is {grh:?}"
+    );
     Ok(())
 }
 
 /// Offers more than the send queue was asked to hold, but never more than can be received.
-fn flood<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let route = rig.loopback()?;
+fn flood<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let route = harness.loopback()?;
     let payloads: Vec<_> = (0..8 * SLOTS).map(|index| pattern(8 + index % 200, index)).collect();
     let mut rest = &payloads[..];
     while !rest.is_empty() {
-        rig.fill_receives()?;
-        let taken = rig.post(&route, rest)?;
+        harness.fill_receives()?;
+        let taken = harness.post(&route, rest)?;
         require!(taken > 0, "an empty send queue took nothing");
         for payload in rest.split_off(..taken).unwrap_or_default() {
-            let sent = rig.next_sent()?;
+            let sent = harness.next_sent()?;
             require!(sent.is_ok(), "a good send ended as {sent:?}");
-            rig.expect(payload)?;
+            harness.expect(payload)?;
         }
     }
     Ok(())
 }
 
-fn short_polls<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    rig.poll_len = 1;
-    flood(rig)
+fn short_polls<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    harness.poll_len = 1;
+    flood(harness)
 }
 
-fn misaddressed<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let route = rig.loopback()?;
-    rig.fill_receives()?;
+fn misaddressed<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let route = harness.loopback()?;
+    harness.fill_receives()?;
     let remote_qkey = QKey::new(QKEY.get() + 1);
-    rig.send_and_wait(&Route { remote_qkey, ..route }, b"wrong Q_Key")?;
+    harness.send_and_wait(&Endpoints { remote_qkey, ..route }, b"wrong Q_Key")?;
     let remote_qpn = Qpn::new(route.queue.get() ^ 0x40_0000);
-    rig.send_and_wait(&Route { remote_qpn, ..route }, b"wrong QPN")?;
-    rig.round_trip(&route, b"right").map(drop)
+    harness.send_and_wait(&Endpoints { remote_qpn, ..route }, b"wrong QPN")?;
+    harness.round_trip(&route, b"right").map(drop)
 }
 
-fn two_queues<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let route = rig.loopback()?;
-    rig.fill_receives()?;
-    let (first, second) = match rig.open_queue(0, 0) {
+fn two_queues<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let route = harness.loopback()?;
+    harness.fill_receives()?;
+    let (first, second) = match harness.open_queue(0, 0) {
         Err(error) if error.kind() == ErrorKind::Exhausted => {
             return Err(Stop::Skipped("the adapter opens one queue pair at a time"));
         }
@@ -120,119 +125,120 @@ fn two_queues<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
     };
     require!(first != second, "two queues got number {first}");
     for (queue, remote_qpn) in [(first, second), (second, first)] {
-        let received = rig.round_trip(&Route { queue, remote_qpn, ..route }, b"across")?.received;
+        let received =
+            harness.round_trip(&Endpoints { queue, remote_qpn, ..route }, b"across")?.received;
         let is_right = (received.source_qpn, received.queue) == (queue, remote_qpn);
         require!(is_right, "{queue} sent to {remote_qpn}, but {received:?}");
     }
-    rig.close_queue(second);
-    rig.round_trip(&route, b"the other queue still works").map(drop)
+    harness.close_queue(second);
+    harness.round_trip(&route, b"the other queue still works").map(drop)
 }
 
-fn reopening<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
+fn reopening<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
     for round in 0..4 {
-        let route = rig.loopback()?;
+        let route = harness.loopback()?;
         // Closing may flush the posted receives, or may keep them.
-        rig.poll()?;
-        rig.arrived.retain(|arrived| !matches!(arrived, Err(WorkError::Flushed)));
-        rig.fill_receives()?;
-        rig.round_trip(&route, &pattern(32, round))?;
+        harness.poll()?;
+        harness.arrived.retain(|arrived| !matches!(arrived, Err(WorkError::Flushed)));
+        harness.fill_receives()?;
+        harness.round_trip(&route, &pattern(32, round))?;
         if round < 3 {
-            rig.close_queue(route.queue);
+            harness.close_queue(route.queue);
         }
     }
     Ok(())
 }
 
-fn addresses<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let kept = rig.loopback()?;
+fn addresses<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let kept = harness.loopback()?;
     for round in 0..2 * SLOTS {
-        rig.fill_receives()?;
-        let passing = rig.route(kept.queue, &rig.own_path(), kept.queue)?;
+        harness.fill_receives()?;
+        let passing = harness.route(kept.queue, &harness.own_path(), kept.queue)?;
         require!(passing.address != kept.address, "two live handles are equal");
-        rig.round_trip(&passing, &pattern(16, round))?;
-        rig.destroy_address(passing.address);
+        harness.round_trip(&passing, &pattern(16, round))?;
+        harness.destroy_address(passing.address);
     }
-    rig.round_trip(&kept, b"the first handle still works").map(drop)
+    harness.round_trip(&kept, b"the first handle still works").map(drop)
 }
 
-fn send_error<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let route = rig.loopback()?;
-    rig.fill_receives()?;
-    rig.adapter.restart_queue(route.queue)?;
-    rig.round_trip(&route, b"restarting a healthy queue is harmless")?;
+fn send_error<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let route = harness.loopback()?;
+    harness.fill_receives()?;
+    harness.adapter.restart_queue(route.queue)?;
+    harness.round_trip(&route, b"restarting a healthy queue is harmless")?;
 
-    let wrong_key = LKey::new(!rig.regions().send.lkey.get());
+    let wrong_key = LKey::new(!harness.regions().send.lkey.get());
     // SAFETY: the range stays the send slot's, so an adapter that ignores keys may read it.
-    unsafe { rig.send_altered(&route, b"wrong key", |buffer| buffer.lkey = wrong_key) }?;
-    let failed = rig.next_sent()?;
+    unsafe { harness.send_altered(&route, b"wrong key", |buffer| buffer.lkey = wrong_key) }?;
+    let failed = harness.next_sent()?;
     if failed.is_ok() {
-        rig.expect(b"wrong key")?;
+        harness.expect(b"wrong key")?;
         return Err(Stop::Skipped("the adapter does not check local keys"));
     }
     // hfi1 and qib check the key during the post, and do not say why they refuse.
     let is_refused = matches!(failed, Err(WorkError::Protection | WorkError::Operation));
     require!(is_refused, "a send with a wrong key ended as {failed:?}");
-    rig.send(&route, b"flushed")?;
-    let flushed = rig.next_sent()?;
+    harness.send(&route, b"flushed")?;
+    let flushed = harness.next_sent()?;
     require!(flushed == Err(WorkError::Flushed), "the send behind it ended as {flushed:?}");
 
-    rig.adapter.restart_queue(route.queue)?;
-    rig.poll()?;
-    rig.arrived.retain(|arrived| !matches!(arrived, Err(WorkError::Flushed)));
-    rig.fill_receives()?;
-    rig.round_trip(&route, b"restarted").map(drop)
+    harness.adapter.restart_queue(route.queue)?;
+    harness.poll()?;
+    harness.arrived.retain(|arrived| !matches!(arrived, Err(WorkError::Flushed)));
+    harness.fill_receives()?;
+    harness.round_trip(&route, b"restarted").map(drop)
 }
 
-fn receive_error<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let route = rig.loopback()?;
-    rig.post_receives(1, GRH_LEN + 64)?;
-    rig.send(&route, &pattern(200, 0))?;
-    if !rig.anything_arrives()? {
+fn receive_error<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let route = harness.loopback()?;
+    harness.post_receives(1, GRH_LEN + 64)?;
+    harness.send(&route, &pattern(200, 0))?;
+    if !harness.anything_arrives()? {
         // As hfi1 and qib do. The buffer must then serve the next datagram.
-        rig.round_trip(&route, b"short enough")?;
+        harness.round_trip(&route, b"short enough")?;
         return Err(Stop::Skipped("the adapter drops a datagram that exceeds its buffer"));
     }
-    let arrived = rig.next_arrived()?.map(|datagram| datagram.received);
+    let arrived = harness.next_arrived()?.map(|datagram| datagram.received);
     require!(arrived == Err(WorkError::Length), "too short a receive ended as {arrived:?}");
-    let sent = rig.next_sent()?;
+    let sent = harness.next_sent()?;
     require!(matches!(sent, Ok(()) | Err(WorkError::Flushed)), "its send ended as {sent:?}");
 
-    rig.adapter.restart_queue(route.queue)?;
-    rig.fill_receives()?;
-    rig.round_trip(&route, b"restarted").map(drop)
+    harness.adapter.restart_queue(route.queue)?;
+    harness.fill_receives()?;
+    harness.round_trip(&route, b"restarted").map(drop)
 }
 
-fn inline<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
+fn inline<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
     const UNSUPPORTED: Stop = Stop::Skipped("the adapter takes no inline sends");
-    let queue = rig.open_queue(0, MAX_INLINE).map_err(|_| UNSUPPORTED)?;
-    let route = rig.route(queue, &rig.own_path(), queue)?;
-    rig.fill_receives()?;
+    let queue = harness.open_queue(0, MAX_INLINE).map_err(|_| UNSUPPORTED)?;
+    let route = harness.route(queue, &harness.own_path(), queue)?;
+    harness.fill_receives()?;
     let payload = pattern(MAX_INLINE as usize, 0);
-    if !rig.send_inline(&route, &payload)? {
+    if !harness.send_inline(&route, &payload)? {
         return Err(UNSUPPORTED);
     }
-    let sent = rig.next_sent()?;
+    let sent = harness.next_sent()?;
     require!(sent.is_ok(), "it ended as {sent:?}");
-    rig.expect(&payload).map(drop)
+    harness.expect(&payload).map(drop)
 }
 
-fn paths<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
-    let (source_gid, pkey) = (rig.port.gid, rig.adapter.pkey(0)?);
+fn paths<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let (source_gid, pkey) = (harness.port.gid, harness.adapter.pkey(0)?);
     let mut query = PathRecord { source_gid, pkey, ..PathRecord::default() };
     query.path.route.gid = source_gid;
     // Two limited members have no path, even when they are one port.
     if pkey.is_full_member() {
-        let answer = rig.ask(Method::Get, mask::PATH, Record::Path(query))?;
+        let answer = harness.ask(Method::Get, mask::PATH, Record::Path(query))?;
         require!(answer.status == Status::OK, "a path to itself got {}", answer.status);
         let Record::Path(PathRecord { path, .. }) = answer.record else { return other_record() };
-        require!(path.lid == rig.port.lid, "its path to itself leads to LID {}", path.lid);
-        let queue = rig.open_queue(0, 0)?;
-        let route = rig.route(queue, &path, queue)?;
-        rig.fill_receives()?;
-        rig.round_trip(&route, b"along the path")?;
+        require!(path.lid == harness.port.lid, "its path to itself leads to LID {}", path.lid);
+        let queue = harness.open_queue(0, 0)?;
+        let route = harness.route(queue, &path, queue)?;
+        harness.fill_receives()?;
+        harness.round_trip(&route, b"along the path")?;
     }
     query.path.route.gid = Gid::link_local(Guid::new(!source_gid.guid().get()));
-    let answer = rig.ask(Method::Get, mask::PATH, Record::Path(query))?;
+    let answer = harness.ask(Method::Get, mask::PATH, Record::Path(query))?;
     require!(answer.status != Status::OK, "there is a path to a port that does not exist");
     Ok(())
 }
@@ -243,44 +249,47 @@ fn other_record<T>() -> Result<T, Stop> {
 
 /// Joins or leaves a group that only this port uses, and returns the way to it.
 fn set_membership<A: Adapter + Management>(
-    rig: &mut Rig<'_, A>,
+    harness: &mut Harness<'_, A>,
     method: Method,
     mask: u64,
 ) -> Result<Path, Stop> {
-    let (port_gid, pkey) = (rig.port.gid, rig.adapter.pkey(0)?.as_full_member());
+    let (port_gid, pkey) = (harness.port.gid, harness.adapter.pkey(0)?.as_full_member());
     let group =
         Ipv6Addr::from_bits(0xff02 << 112 | 0xc0de << 64 | u128::from(port_gid.guid().get()));
-    let (mtu, join_state) = (Some(rig.port.mtu), join_state::FULL_MEMBER);
+    let (mtu, join_state) = (Some(harness.port.mtu), join_state::FULL_MEMBER);
     let mut record =
         MemberRecord { port_gid, pkey, qkey: QKEY, mtu, join_state, ..Default::default() };
     record.path.route.gid = Gid::for_ip_group(group.into(), pkey);
-    let answer = rig.ask(method, mask, Record::Member(record))?;
+    let answer = harness.ask(method, mask, Record::Member(record))?;
     require!(answer.status == Status::OK, "{method:?} of a membership got {}", answer.status);
     let Record::Member(MemberRecord { path, .. }) = answer.record else { return other_record() };
     Ok(path)
 }
 
-fn multicast<A: Adapter + Management>(rig: &mut Rig<'_, A>) -> Outcome {
+fn multicast<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
     /// Leaves the new group's MTU and rate to the subnet administrator.
     const CREATE: u64 = 0x1_30c7;
-    let group = set_membership(rig, Method::Set, CREATE)?;
-    let outcome = use_group(rig, &group);
-    outcome.and(set_membership(rig, Method::Delete, mask::LEAVE).map(drop))
+    let group = set_membership(harness, Method::Set, CREATE)?;
+    let outcome = use_group(harness, &group);
+    outcome.and(set_membership(harness, Method::Delete, mask::LEAVE).map(drop))
 }
 
-fn use_group<A: Adapter + Management>(rig: &mut Rig<'_, A>, group: &Path) -> Outcome {
+fn use_group<A: Adapter + Management>(harness: &mut Harness<'_, A>, group: &Path) -> Outcome {
     require!(group.lid.is_multicast(), "the group's LID is {}", group.lid);
-    let unicast = rig.loopback()?;
-    let route = rig.route(unicast.queue, group, Qpn::MULTICAST)?;
-    rig.attach(route.queue, group)?;
-    rig.adapter.restart_queue(route.queue)?;
-    rig.fill_receives()?;
-    let datagram = rig.round_trip(&route, &pattern(100, 0))?;
+    let unicast = harness.loopback()?;
+    let route = harness.route(unicast.queue, group, Qpn::MULTICAST)?;
+    harness.attach(route.queue, group)?;
+    harness.adapter.restart_queue(route.queue)?;
+    harness.fill_receives()?;
+    let datagram = harness.round_trip(&route, &pattern(100, 0))?;
     require!(datagram.received.has_grh, "multicast came without a GRH");
     let grh = Grh::parse(&datagram.grh);
-    require!((grh.source, grh.route.gid) == (rig.port.gid, group.route.gid), "the GRH is {grh:?}");
+    require!(
+        (grh.source, grh.route.gid) == (harness.port.gid, group.route.gid),
+        "the GRH is {grh:?}"
+    );
 
-    rig.detach_all();
-    rig.send_and_wait(&route, b"to a group that the queue has left")?;
-    rig.round_trip(&unicast, b"unicast").map(drop)
+    harness.detach_all();
+    harness.send_and_wait(&route, b"to a group that the queue has left")?;
+    harness.round_trip(&unicast, b"unicast").map(drop)
 }

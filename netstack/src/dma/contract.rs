@@ -1,7 +1,7 @@
 //! The two traits that a link needs from its hardware.
 #![allow(unsafe_code)]
 
-use super::port::{Event, Path, PortInfo, QueueConfig};
+use super::attributes::{Event, Path, PortInfo, QueueConfig};
 use super::region::Regions;
 use super::work::{AddressHandle, Completion, ReceiveRequest, SendRequest};
 use crate::{Error, Gid, Lid, PKey, Qpn};

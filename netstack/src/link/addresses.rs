@@ -11,7 +11,7 @@ use super::partitions::PartitionId;
 use super::stations::StationId;
 use super::table::{Cursor, Id, Keyed};
 use crate::adapter::{Adapter, Management};
-use crate::translate::notices;
+use crate::translate::icmp;
 use crate::wire::arp::{self, Arp};
 use crate::wire::ethernet::ether_type;
 use crate::{MacAddress, SendError};
@@ -85,8 +85,7 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// Says whether the link's own interface forwards IPv6, which its announcements must show.
-    #[doc(hidden)]
-    pub fn set_router(&mut self, is_router: bool) {
+    pub(crate) fn set_router(&mut self, is_router: bool) {
         self.stations[self.partitions[0].home].is_router = is_router;
     }
 
@@ -216,7 +215,7 @@ impl<A: Adapter + Management> Link<A> {
                 self.originate(station, ether_type::ARP, |out| request(mac, ip, ip).emit(out))
             }
             IpAddr::V6(ip) => self.originate(station, ether_type::IPV6, |out| {
-                notices::unsolicited_advertisement(out, ip, mac, is_router)
+                icmp::unsolicited_advertisement(out, ip, mac, is_router)
             }),
         };
         result != Err(SendError::Busy)
@@ -232,7 +231,7 @@ impl<A: Adapter + Management> Link<A> {
                 request(from, Ipv4Addr::UNSPECIFIED, ip).emit(out)
             }),
             IpAddr::V6(ip) => self.notify(partition, to, ether_type::IPV6, |out| {
-                notices::neighbor_solicitation(out, QUERIER_V6, ip, ip, from)
+                icmp::neighbor_solicitation(out, QUERIER_V6, ip, ip, from)
             }),
         }
     }

@@ -82,9 +82,8 @@ pub struct Config {
     pub leave_groups: bool,
     /// Varies retry delays and hash tables. Give a random value where one is to be had.
     pub seed: u64,
-    /// Converts a capture: nothing is originated, and every Ethernet address is a station.
-    #[doc(hidden)]
-    pub replaying: bool,
+    /// Converts a capture.
+    pub(crate) replaying: bool,
 }
 
 /// For a host: 4.1 MiB of pools.
@@ -128,8 +127,7 @@ impl Config {
     }
 
     /// Finds what [`Link::new`](crate::Link::new) would refuse, without an adapter.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         const MOST_SLOTS: usize = 1 << 15;
         const MOST_ENTRIES: usize = 1 << 20;
         for (name, value, least, most) in [

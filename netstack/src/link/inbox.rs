@@ -35,8 +35,7 @@ impl<A: Adapter + Management> Link<A> {
 
     /// Lends the next frame in parts, with as many segments merged into it as have valid
     /// checksums and follow in order. `write` returns whether the host took it.
-    #[doc(hidden)]
-    pub fn receive_coalesced(
+    pub(crate) fn receive_coalesced(
         &mut self,
         merging: Merging,
         write: impl FnOnce(&Offload, &[&[u8]]) -> bool,

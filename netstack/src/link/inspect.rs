@@ -128,8 +128,7 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// Checks that each slot has exactly one owner, and that what sends keep alive adds up.
-    #[doc(hidden)]
-    pub fn audit(&self) -> Result<(), &'static str> {
+    pub(crate) fn audit(&self) -> Result<(), &'static str> {
         let parked = self.parked.iter().map(|parked| &parked.datagram.slot);
         let sending = self.outbox.iter().map(|frame| &frame.slot).chain(parked);
         let in_flight = self.in_flight.iter().flatten().count();

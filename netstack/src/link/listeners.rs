@@ -14,8 +14,8 @@ use super::partitions::PartitionId;
 use super::table::Cursor;
 use crate::adapter::{Adapter, Management};
 use crate::dma::pool::{Sending, Slot};
+use crate::translate::icmp;
 use crate::translate::membership::{self, Change};
-use crate::translate::notices;
 use crate::wire::ethernet::ether_type;
 use crate::{MacAddress, Mtu};
 
@@ -39,7 +39,7 @@ const QUERIES: [(IpAddr, IpAddr); 5] = [
     (IpAddr::V6(QUERIER_V6), IpAddr::V6(membership::ALL_SNOOPERS_V6)),
     (IpAddr::V4(QUERIER_V4), IpAddr::V4(ALL_HOSTS)),
     (IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V4(ALL_HOSTS)),
-    (IpAddr::V6(QUERIER_V6), IpAddr::V6(notices::ALL_NODES)),
+    (IpAddr::V6(QUERIER_V6), IpAddr::V6(icmp::ALL_NODES)),
 ];
 pub const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
 
@@ -71,8 +71,7 @@ fn reaches_the_link(group: IpAddr) -> bool {
 impl<A: Adapter + Management> Link<A> {
     /// Asks the Ethernet side for its multicast groups, now and a few times more. Call it when that
     /// side has changed, such as when the interface has joined a bridge.
-    #[doc(hidden)]
-    pub fn query_listeners(&mut self) {
+    pub(crate) fn query_listeners(&mut self) {
         self.querier.interval = RESPONSE_TIME * 2;
         self.query_soon();
     }
@@ -136,7 +135,7 @@ impl<A: Adapter + Management> Link<A> {
 
     pub(super) fn listen_for_solicitations(&mut self, partition: PartitionId, ip: IpAddr) {
         if let IpAddr::V6(ip) = ip {
-            self.listen(partition, notices::solicited_node(ip).into());
+            self.listen(partition, icmp::solicited_node(ip).into());
         }
     }
 

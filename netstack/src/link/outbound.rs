@@ -13,7 +13,7 @@ use crate::adapter::{Adapter, Management};
 use crate::dma::pool::{Sending, Slot};
 use crate::translate::ip::{self, IpPacket, Kind};
 use crate::translate::nd::{self, Message};
-use crate::translate::{dhcp, notices};
+use crate::translate::{dhcp, icmp};
 use crate::wire::arp::{self, Arp};
 use crate::wire::datagram::ENCAPSULATION_LEN;
 use crate::wire::ethernet::{EthernetHeader, ether_type};
@@ -338,7 +338,7 @@ impl<A: Adapter + Management> Link<A> {
             // Duplicate address detection: the station must hear a rival, and later be found.
             self.listen_for_solicitations(origin.partition, sought.into());
         }
-        Ok(self.is_lost(origin).then(|| Target::Group(notices::solicited_node(sought).into())))
+        Ok(self.is_lost(origin).then(|| Target::Group(icmp::solicited_node(sought).into())))
     }
 
     /// Returns the target, if it is not the usual one.

@@ -9,7 +9,7 @@ use crate::adapter::{Adapter, Management};
 use crate::dma::engine::PACKET;
 use crate::dma::pool::{Sending, Slot};
 use crate::translate::split::Split;
-use crate::translate::{checksum, notices};
+use crate::translate::{checksum, icmp};
 use crate::wire::ethernet::EthernetHeader;
 
 /// Where a packet that is too big lies.
@@ -129,7 +129,7 @@ impl<A: Adapter + Management> Link<A> {
             Offender::Outside(packet) => packet,
             Offender::InSlot(slot, bytes) => &self.dma.send.bytes(slot)[bytes],
         };
-        let error = notices::too_big(&mut self.dma.receive.bytes_mut(&slot)[PACKET..], packet, mtu);
+        let error = icmp::too_big(&mut self.dma.receive.bytes_mut(&slot)[PACKET..], packet, mtu);
         match error {
             Some(len) => self.deliver(slot, &header, len),
             None => self.dma.receive.release(slot),

@@ -9,7 +9,7 @@ use super::stations::{Station, StationId};
 use super::table::Cursor;
 use super::{DownReason, Link, LinkState};
 use crate::adapter::{Adapter, Management};
-use crate::translate::notices::ALL_NODES;
+use crate::translate::icmp::ALL_NODES;
 use crate::wire::datagram::ENCAPSULATION_LEN;
 use crate::wire::mad::{MemberRecord, Status};
 use crate::{DropReason, ErrorKind, Gid, Mtu, PKey};

@@ -8,8 +8,8 @@ use super::stations::StationId;
 use super::{Link, addresses};
 use crate::MacAddress;
 use crate::adapter::{Adapter, Management};
+use crate::translate::icmp;
 use crate::translate::ip::IpPacket;
-use crate::translate::notices;
 use crate::wire::ethernet::ether_type;
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -61,10 +61,10 @@ impl<A: Adapter + Management> Link<A> {
             }
             (IpAddr::V6(source), IpAddr::V6(target)) if !source.is_unspecified() => {
                 self.originate(station, ether_type::IPV6, |out| {
-                    notices::neighbor_solicitation(
+                    icmp::neighbor_solicitation(
                         out,
                         source,
-                        notices::solicited_node(target),
+                        icmp::solicited_node(target),
                         target,
                         mac,
                     )

@@ -11,8 +11,7 @@ const STATIONS_A_FRAME: usize = 4;
 
 impl<A: Adapter + Management> Link<A> {
     /// The MAC that stands for a link address.
-    #[doc(hidden)]
-    pub fn mac_of_address(
+    pub(crate) fn mac_of_address(
         &mut self,
         vlan: Option<u16>,
         address: LinkAddress,
@@ -21,8 +20,11 @@ impl<A: Adapter + Management> Link<A> {
     }
 
     /// The queue pair on which a datagram must arrive to be framed for `mac`.
-    #[doc(hidden)]
-    pub fn open_station(&mut self, vlan: Option<u16>, mac: MacAddress) -> Result<Qpn, DropReason> {
+    pub(crate) fn open_station(
+        &mut self,
+        vlan: Option<u16>,
+        mac: MacAddress,
+    ) -> Result<Qpn, DropReason> {
         let partition = self.partition_for(vlan)?;
         if self.config.replaying {
             self.make_room_for_stations();

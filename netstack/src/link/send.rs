@@ -57,8 +57,7 @@ impl<A: Adapter + Management> Link<A> {
 
     /// Sends a frame that a TAP has left to be segmented or checksummed. After [`SendError::Busy`],
     /// call it again with the same `next_piece`, which is 0 for a new frame and again once it is done.
-    #[doc(hidden)]
-    pub fn send_offloaded(
+    pub(crate) fn send_offloaded(
         &mut self,
         frame: &[u8],
         offload: &Offload,

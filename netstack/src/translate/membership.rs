@@ -5,7 +5,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use smoltcp::wire::{Icmpv6Message, Icmpv6Packet};
 
 use super::checksum::{self, VALID};
-use super::notices::{ALL_NODES, finish_icmpv6};
+use super::icmp::{ALL_NODES, finish_icmpv6};
 use crate::wire::ip::{self, Layout, protocol, v4, v6};
 use crate::wire::{array_at, emit_into, put, u16_at};
 
@@ -26,7 +26,7 @@ pub enum Change {
     Leave,
 }
 
-enum Report<'a> {
+enum Groups<'a> {
     /// The older versions name one group.
     Single(IpAddr, Change),
     Records {
@@ -45,8 +45,8 @@ pub fn reports(packet: &[u8], mut each: impl FnMut(IpAddr, Change)) {
         }
     };
     match parse(packet) {
-        Some(Report::Single(group, change)) => each_group(group, change),
-        Some(Report::Records { count, bytes, address_len })
+        Some(Groups::Single(group, change)) => each_group(group, change),
+        Some(Groups::Records { count, bytes, address_len })
             if records(count, bytes, address_len, |_, _| {}).is_some() =>
         {
             records(count, bytes, address_len, each_group);
@@ -57,7 +57,7 @@ pub fn reports(packet: &[u8], mut each: impl FnMut(IpAddr, Change)) {
 
 /// Whether other members that hear this report will keep their own to themselves.
 pub fn is_suppressing_report(packet: &[u8]) -> bool {
-    matches!(parse(packet), Some(Report::Single(_, Change::Listen)))
+    matches!(parse(packet), Some(Groups::Single(_, Change::Listen)))
 }
 
 fn address(bytes: &[u8], offset: usize, len: usize) -> IpAddr {
@@ -68,7 +68,7 @@ fn address(bytes: &[u8], offset: usize, len: usize) -> IpAddr {
     }
 }
 
-fn parse(packet: &[u8]) -> Option<Report<'_>> {
+fn parse(packet: &[u8]) -> Option<Groups<'_>> {
     let layout @ Layout { source, destination, protocol, .. } = Layout::parse(packet).ok()?;
     let body = layout.payload(packet);
     let (address_len, group_at, pseudo_header) = match (source, protocol) {
@@ -85,7 +85,7 @@ fn parse(packet: &[u8]) -> Option<Report<'_>> {
         (protocol::IGMP, 0x12 | 0x16) | (protocol::ICMPV6, 131) => Change::Listen,
         (protocol::IGMP, 0x17) | (protocol::ICMPV6, 132) => Change::Leave,
         (protocol::IGMP, 0x22) | (protocol::ICMPV6, 143) => {
-            return Some(Report::Records {
+            return Some(Groups::Records {
                 count: u16_at(body, 6),
                 bytes: &body[8..],
                 address_len,
@@ -94,7 +94,7 @@ fn parse(packet: &[u8]) -> Option<Report<'_>> {
         _ => return None,
     };
     (body.len() >= group_at + address_len)
-        .then(|| Report::Single(address(body, group_at, address_len), change))
+        .then(|| Groups::Single(address(body, group_at, address_len), change))
 }
 
 /// IGMPv3 and MLDv2 records differ only in the length of an address.

@@ -10,8 +10,8 @@
 pub mod checksum;
 pub mod coalesce;
 pub mod dhcp;
+pub mod icmp;
 pub mod ip;
 pub mod membership;
 pub mod nd;
-pub mod notices;
 pub mod split;

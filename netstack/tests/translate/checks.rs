@@ -3,16 +3,16 @@
 use std::net::IpAddr;
 
 use ipoib_netstack::adapter::MAD_LEN;
-use ipoib_netstack::translate::coalesce::{MAX_HEADER, Merging, Run};
-use ipoib_netstack::translate::dhcp::{Arrival, Dhcp, Sender};
-use ipoib_netstack::translate::split::{self, Offload, Split};
-use ipoib_netstack::translate::{ip, membership, nd, notices};
-use ipoib_netstack::wire::arp::{Arp, Hardware};
-use ipoib_netstack::wire::datagram::Grh;
-use ipoib_netstack::wire::dhcp::{Header, Options};
-use ipoib_netstack::wire::ethernet::{EthernetHeader, ether_type};
-use ipoib_netstack::wire::ip::Layout;
-use ipoib_netstack::wire::mad::Mad;
+use ipoib_netstack::internal::translate::coalesce::{MAX_HEADER, Merging, Run};
+use ipoib_netstack::internal::translate::dhcp::{Arrival, Dhcp, Sender};
+use ipoib_netstack::internal::translate::split::{self, Offload, Split};
+use ipoib_netstack::internal::translate::{icmp, ip, membership, nd};
+use ipoib_netstack::internal::wire::arp::{Arp, Hardware};
+use ipoib_netstack::internal::wire::datagram::Grh;
+use ipoib_netstack::internal::wire::dhcp::{Header, Options};
+use ipoib_netstack::internal::wire::ethernet::{EthernetHeader, ether_type};
+use ipoib_netstack::internal::wire::ip::Layout;
+use ipoib_netstack::internal::wire::mad::Mad;
 use ipoib_netstack::{ClientId, DropReason, Guid, LinkAddress, MacAddress};
 
 pub const POISON: u8 = 0xa5;
@@ -201,7 +201,7 @@ pub fn offload(bytes: &[u8]) {
     assert_eq!(split::finish_checksum(&mut finished, start, offset).is_ok(), fits);
 
     let mut notice = [POISON; 1500];
-    if let Some(len) = notices::too_big(&mut notice, packet, mtu) {
+    if let Some(len) = icmp::too_big(&mut notice, packet, mtu) {
         assert!(len <= 1280 && sums(&notice[..len]) == [0xffff; 2]);
     }
     if let Ok(split) = Split::tcp(packet, Some(size), mtu) {

@@ -1,5 +1,5 @@
-use ipoib_netstack::translate::coalesce::{Merging, Run};
-use ipoib_netstack::translate::split::{Offload, Split};
+use ipoib_netstack::internal::translate::coalesce::{Merging, Run};
+use ipoib_netstack::internal::translate::split::{Offload, Split};
 
 use crate::checks::{framed, merged, pieces};
 use crate::support::*;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use ipoib_netstack::translate::dhcp::{Arrival, Dhcp, Sender};
+use ipoib_netstack::internal::translate::dhcp::{Arrival, Dhcp, Sender};
 use ipoib_netstack::{ClientId, DropReason, Guid, MacAddress};
 
 use crate::support::*;

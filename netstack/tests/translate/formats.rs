@@ -1,12 +1,12 @@
 //! Ethernet, ARP, the offload header, MADs and the GRH. Field values are as tshark decodes them.
 
 use ipoib_netstack::adapter::{GlobalRoute, MAD_LEN, Path};
-use ipoib_netstack::translate::checksum;
-use ipoib_netstack::wire::arp::{self, Arp};
-use ipoib_netstack::wire::datagram::Grh;
-use ipoib_netstack::wire::ethernet::{EthernetHeader, ether_type};
-use ipoib_netstack::wire::mad::{Mad, Method, PathRecord, Record, Status, mask};
-use ipoib_netstack::wire::virtio::Offload;
+use ipoib_netstack::internal::translate::checksum;
+use ipoib_netstack::internal::wire::arp::{self, Arp};
+use ipoib_netstack::internal::wire::datagram::Grh;
+use ipoib_netstack::internal::wire::ethernet::{EthernetHeader, ether_type};
+use ipoib_netstack::internal::wire::mad::{Mad, Method, PathRecord, Record, Status, mask};
+use ipoib_netstack::internal::wire::virtio::Offload;
 use ipoib_netstack::{DropReason, Gid, Lid, LinkAddress, MacAddress, Mtu, PKey, QKey};
 
 use crate::support::*;

@@ -1,6 +1,6 @@
 use ipoib_netstack::DropReason;
-use ipoib_netstack::translate::ip::{self, IpPacket, Kind};
-use ipoib_netstack::wire::ethernet::ether_type::{ARP, IPV4, IPV6};
+use ipoib_netstack::internal::translate::ip::{self, IpPacket, Kind};
+use ipoib_netstack::internal::wire::ethernet::ether_type::{ARP, IPV4, IPV6};
 
 use crate::support::*;
 

@@ -1,4 +1,4 @@
-use ipoib_netstack::translate::membership::{self, Change};
+use ipoib_netstack::internal::translate::membership::{self, Change};
 
 use crate::support::*;
 

@@ -1,5 +1,5 @@
 use ipoib_netstack::DropReason;
-use ipoib_netstack::translate::nd::{self, Discovery, Message, Role};
+use ipoib_netstack::internal::translate::nd::{self, Discovery, Message, Role};
 
 use crate::support::*;
 

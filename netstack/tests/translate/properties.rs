@@ -1,7 +1,7 @@
 //! Seeded, so that every run tries the same cases. The fuzz targets do the exploring.
 
-use ipoib_netstack::translate::split::Split;
-use ipoib_netstack::translate::{checksum, ip, nd};
+use ipoib_netstack::internal::translate::split::Split;
+use ipoib_netstack::internal::translate::{checksum, ip, nd};
 use ipoib_netstack::{Gid, LinkAddress, MacAddress, Qpn};
 use proptest::collection::vec;
 use proptest::prelude::*;

@@ -1,5 +1,5 @@
 use ipoib_netstack::DropReason;
-use ipoib_netstack::translate::split::{self, Split};
+use ipoib_netstack::internal::translate::split::{self, Split};
 
 use crate::checks::pieces;
 use crate::support::*;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use crossbeam_channel::Receiver;
 use ipoib::{DeviceName, Interface};
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::datagram::Envelope;
 use smoltcp::iface::SocketSet;
 use smoltcp::phy::{Device, DeviceCapabilities, TxToken};
 use smoltcp::socket::{icmp, tcp};

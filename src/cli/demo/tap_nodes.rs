@@ -13,7 +13,7 @@ use std::{fs, io};
 use anyhow::{Context, anyhow, ensure};
 use crossbeam_channel::Receiver;
 use ipoib::DeviceName;
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::datagram::Envelope;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, eth};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::UnshareFlags;

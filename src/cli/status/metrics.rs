@@ -4,6 +4,7 @@ use std::net::{SocketAddr, TcpListener};
 
 use anyhow::anyhow;
 use ipoib_netstack::Counters;
+use ipoib_netstack::internal::totals;
 
 use super::report::{Counts, Report};
 use super::server::{self, Protocol};
@@ -82,7 +83,7 @@ fn render(report: &Report) -> String {
     page.family("pool_slots", "Buffer slots, by who has them.", slots);
 
     let meanings = Counters::default();
-    let meanings = meanings.totals().map(|(name, meaning, _)| (name, meaning));
+    let meanings = totals(&meanings).map(|(name, meaning, _)| (name, meaning));
     for (name, meaning) in
         meanings.chain([("adapter_reopens", "Times that the adapter came back.")])
     {

@@ -2,7 +2,8 @@
 
 use ipoib::hosted::Hosted;
 use ipoib_netstack::adapter::PortInfo;
-use ipoib_netstack::wire::datagram::ENCAPSULATION_LEN;
+use ipoib_netstack::internal::totals;
+use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
 use ipoib_netstack::{Counters, DropReason, Lid, LinkState, report as link};
 
 use super::report::{Capture, Group, Partition, Peer, Pool, Port, Report, State, Station};
@@ -31,7 +32,7 @@ impl Snapshot {
             DropReason::HostRefused => pump.lost().host_refused,
             _ => 0,
         };
-        let totals = counters.totals().map(|(name, _, count)| (name, count));
+        let totals = totals(&counters).map(|(name, _, count)| (name, count));
         let mut report = Report {
             interface: name.to_string(),
             device: hosted.device().to_string(),

@@ -10,7 +10,8 @@ use crossbeam_channel::Receiver;
 use ipoib::Port;
 use ipoib::capture::Recorder;
 use ipoib_netstack::Link;
-use ipoib_netstack::wire::datagram::Envelope;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::wire::datagram::Envelope;
 
 use crate::cli::status;
 

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use ipoib::hosted::Hosted;
-use ipoib_netstack::wire::datagram::ENCAPSULATION_LEN;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
 use ipoib_netstack::{DownReason, ErrorKind, LinkState};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;

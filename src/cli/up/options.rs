@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 use ipoib::{DeviceName, PoolMemory, PortOptions};
+use ipoib_netstack::internal::check_config;
 use ipoib_netstack::{ClientId, Config, Guid, MacAddress, PKey, Vlan};
 
 use crate::cli::UsageError;
@@ -129,7 +130,7 @@ impl Options {
                  `ip address add {address} dev {bridge}`"
             )));
         }
-        self.link_config().check().map_err(|error| UsageError(error.to_string()))
+        check_config(&self.link_config()).map_err(|error| UsageError(error.to_string()))
     }
 
     pub fn name(&self) -> InterfaceName {

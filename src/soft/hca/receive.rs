@@ -4,7 +4,7 @@ use ipoib_netstack::Qpn;
 use ipoib_netstack::adapter::{
     Buffer, Completion, Event, PortState, ReceiveRequest, Received, WorkError,
 };
-use ipoib_netstack::wire::datagram::{Envelope, GRH_LEN};
+use ipoib_netstack::internal::wire::datagram::{Envelope, GRH_LEN};
 
 use super::tables::{QueueIndex, QueueState};
 use super::{Attributes, Hca, Origin, pkeys_match};

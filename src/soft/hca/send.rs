@@ -2,7 +2,7 @@
 
 use ipoib_netstack::Lid;
 use ipoib_netstack::adapter::{Completion, PortState, SendRequest, WorkError};
-use ipoib_netstack::wire::datagram::{Envelope, Grh};
+use ipoib_netstack::internal::wire::datagram::{Envelope, Grh};
 
 use super::tables::{QueueIndex, QueueState};
 use super::{Attributes, Hca, Origin};

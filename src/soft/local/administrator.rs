@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ipoib_netstack::wire::mad::{MemberRecord, Method, Status, join_state, mask};
+use ipoib_netstack::internal::wire::mad::{MemberRecord, Method, Status, join_state, mask};
 use ipoib_netstack::{Gid, Lid, Mtu, PKey, QKey, Rate};
 
 use crate::soft::hca::Attributes;

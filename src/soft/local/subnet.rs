@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use ipoib_netstack::adapter::{Event, MAD_LEN, PortState};
-use ipoib_netstack::wire::datagram::Envelope;
-use ipoib_netstack::wire::mad::{Mad, Method, PathRecord, Record, Status};
+use ipoib_netstack::internal::wire::datagram::Envelope;
+use ipoib_netstack::internal::wire::mad::{Mad, Method, PathRecord, Record, Status};
 use ipoib_netstack::{Gid, Lid, Qpn};
 use smoltcp::time::{Duration, Instant};
 

@@ -1,6 +1,6 @@
 use std::net::Ipv6Addr;
 
-use ipoib_netstack::translate::notices;
+use ipoib_netstack::internal::translate::icmp;
 
 use crate::support::*;
 
@@ -10,25 +10,25 @@ fn address(text: &str) -> Ipv6Addr {
 
 fn too_big(offender: &[u8], mtu: usize) -> Option<Vec<u8>> {
     let mut slot = [POISON; 2044];
-    notices::too_big(&mut slot, offender, mtu).map(|len| slot[..len].to_vec())
+    icmp::too_big(&mut slot, offender, mtu).map(|len| slot[..len].to_vec())
 }
 
 #[test]
 fn solicitations_and_advertisements_are_linuxs() {
     let solicit = |source, target| {
         let (source, target) = (address(source), address(target));
-        let group = notices::solicited_node(target);
-        emitted(|slot| notices::neighbor_solicitation(slot, source, group, target, MAC))
+        let group = icmp::solicited_node(target);
+        emitted(|slot| icmp::neighbor_solicitation(slot, source, group, target, MAC))
     };
     assert_eq!(solicit("fd00::1", "fd00::2"), recorded("ethernet-ns"));
     assert_eq!(solicit("::", "fd00::1"), resealed(recorded("ipoib-dad")[..64].to_vec()));
     assert_eq!(
-        notices::solicited_node(address("4037::01:800:200e:8c6c")),
+        icmp::solicited_node(address("4037::01:800:200e:8c6c")),
         address("ff02::1:ff0e:8c6c")
     );
 
     let advertise = |is_router| {
-        emitted(|slot| notices::unsolicited_advertisement(slot, address("fd00::7"), MAC, is_router))
+        emitted(|slot| icmp::unsolicited_advertisement(slot, address("fd00::7"), MAC, is_router))
     };
     let linux = recorded("ethernet-unsolicited-na");
     assert_eq!(advertise(true), linux);
@@ -78,5 +78,5 @@ fn no_error_is_sent_where_the_rfcs_forbid_one() {
     }
     assert!(too_big(&recorded("ipoib-ping"), 68).is_some());
     assert!(too_big(&recorded("fragmented-0"), 68).is_some());
-    assert_eq!(notices::too_big(&mut [0; 55], &v4, 100), None);
+    assert_eq!(icmp::too_big(&mut [0; 55], &v4, 100), None);
 }

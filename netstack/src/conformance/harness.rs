@@ -4,16 +4,16 @@
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::format;
+use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
-use super::Stop;
 use crate::adapter::{
     Adapter, AddressHandle, Buffer, Completion, MAD_LEN, Management, Path, PortInfo, QueueConfig,
     ReceiveRequest, Received, Region, Regions, SendRequest, WorkError, WorkId,
 };
 use crate::wire::datagram::GRH_LEN;
 use crate::wire::mad::{Mad, Method, Record, Status};
-use crate::{Gid, Lid, QKey, Qpn};
+use crate::{Error, Gid, Lid, QKey, Qpn};
 
 /// In each pool.
 pub const SLOTS: usize = 32;
@@ -29,9 +29,22 @@ const PATIENCE: usize = 10_000;
 const SEND_ID: u64 = 0x8765_4321 << 32;
 const RECEIVE_ID: u64 = 0x1234_5678 << 32;
 
+/// Why a check did not reach its end.
+#[derive(Debug)]
+pub enum Stop {
+    Skipped(&'static str),
+    Failed(String),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
 /// From where to where a datagram goes.
 #[derive(Clone, Copy, Debug)]
-pub struct Route {
+pub struct Endpoints {
     pub queue: Qpn,
     pub address: AddressHandle,
     pub remote_qpn: Qpn,
@@ -46,7 +59,7 @@ pub struct Datagram {
     pub payload: Vec<u8>,
 }
 
-pub struct Rig<'a, A> {
+pub struct Harness<'a, A> {
     pub(super) adapter: A,
     pub port: PortInfo,
     /// How many completions one poll asks for.
@@ -84,7 +97,7 @@ unsafe fn slot_bytes(region: &mut Region, slot: usize) -> &mut [u8] {
     }
 }
 
-impl<'a, A: Adapter + Management> Rig<'a, A> {
+impl<'a, A: Adapter + Management> Harness<'a, A> {
     pub fn new(mut adapter: A, wait: impl FnMut() + 'a) -> Result<Self, Stop> {
         let len = SLOTS * SLOT_LEN;
         let regions = adapter.register(len, len, SLOTS as u32, SLOTS as u32)?;
@@ -119,7 +132,7 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
 
     /// # Safety
     ///
-    /// The caller does not replace the adapter, whose memory the rig uses.
+    /// The caller does not replace the adapter, whose memory the harness uses.
     pub unsafe fn adapter_mut(&mut self) -> &mut A {
         &mut self.adapter
     }
@@ -139,10 +152,10 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
         self.adapter.close_queue(queue);
     }
 
-    pub fn route(&mut self, queue: Qpn, path: &Path, remote_qpn: Qpn) -> Result<Route, Stop> {
+    pub fn route(&mut self, queue: Qpn, path: &Path, remote_qpn: Qpn) -> Result<Endpoints, Stop> {
         let address = self.adapter.create_address(path)?;
         self.addresses.push(address);
-        Ok(Route { queue, address, remote_qpn, remote_qkey: QKEY })
+        Ok(Endpoints { queue, address, remote_qpn, remote_qkey: QKEY })
     }
 
     pub fn destroy_address(&mut self, address: AddressHandle) {
@@ -158,7 +171,7 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
     }
 
     /// Opens a queue, and a route from it to itself.
-    pub fn loopback(&mut self) -> Result<Route, Stop> {
+    pub fn loopback(&mut self) -> Result<Endpoints, Stop> {
         let queue = self.open_queue(0, 0)?;
         self.route(queue, &self.own_path(), queue)
     }
@@ -199,13 +212,17 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
     }
 
     /// Posts one batch, and returns how many sends were taken.
-    pub fn post(&mut self, route: &Route, payloads: &[impl AsRef<[u8]>]) -> Result<usize, Stop> {
+    pub fn post(
+        &mut self,
+        route: &Endpoints,
+        payloads: &[impl AsRef<[u8]>],
+    ) -> Result<usize, Stop> {
         // SAFETY: the requests are in the send region, and are posted as they are.
         self.post_with(route, payloads, |adapter, requests| unsafe { adapter.post_send(requests) })
     }
 
     /// Posts one send, which must be taken.
-    pub fn send(&mut self, route: &Route, payload: &[u8]) -> Result<(), Stop> {
+    pub fn send(&mut self, route: &Endpoints, payload: &[u8]) -> Result<(), Stop> {
         require!(self.post(route, &[payload])? == 1, "a queue with room did not take a send");
         Ok(())
     }
@@ -217,7 +234,7 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
     /// The adapter refuses the altered entry, or may read what it names.
     pub unsafe fn send_altered(
         &mut self,
-        route: &Route,
+        route: &Endpoints,
         payload: &[u8],
         alter: impl FnOnce(&mut Buffer),
     ) -> Result<(), Stop> {
@@ -233,7 +250,7 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
     }
 
     /// Returns whether it was taken.
-    pub fn send_inline(&mut self, route: &Route, payload: &[u8]) -> Result<bool, Stop> {
+    pub fn send_inline(&mut self, route: &Endpoints, payload: &[u8]) -> Result<bool, Stop> {
         let taken = self.post_with(route, &[payload], |adapter, requests| {
             // SAFETY: as in `post`.
             requests.iter().filter(|request| unsafe { adapter.post_send_inline(request) }).count()
@@ -243,11 +260,11 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
 
     fn post_with(
         &mut self,
-        route: &Route,
+        route: &Endpoints,
         payloads: &[impl AsRef<[u8]>],
         post: impl FnOnce(&mut A, &mut [SendRequest]) -> usize,
     ) -> Result<usize, Stop> {
-        let &Route { queue, address, remote_qpn, remote_qkey } = route;
+        let &Endpoints { queue, address, remote_qpn, remote_qkey } = route;
         let free = (0..SLOTS).filter(|&slot| self.sending.iter().all(|&(busy, _)| busy != slot));
         let mut requests = Vec::new();
         for (slot, payload) in free.zip(payloads.iter().map(AsRef::as_ref)) {
@@ -341,19 +358,19 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
 
     /// Waits for a receive to complete, and leaves it to be taken.
     pub fn anything_arrives(&mut self) -> Result<bool, Stop> {
-        Ok(self.poll_until(|rig| rig.arrived.front().map(drop))?.is_some())
+        Ok(self.poll_until(|harness| harness.arrived.front().map(drop))?.is_some())
     }
 
     pub fn next_sent(&mut self) -> Result<Result<(), WorkError>, Stop> {
-        self.await_one("a send's completion", |rig| rig.sent.pop_front())
+        self.await_one("a send's completion", |harness| harness.sent.pop_front())
     }
 
     pub fn next_arrived(&mut self) -> Result<Result<Datagram, WorkError>, Stop> {
-        self.await_one("a datagram", |rig| rig.arrived.pop_front())
+        self.await_one("a datagram", |harness| harness.arrived.pop_front())
     }
 
     /// Sends a datagram, and waits until it has left.
-    pub fn send_and_wait(&mut self, route: &Route, payload: &[u8]) -> Result<(), Stop> {
+    pub fn send_and_wait(&mut self, route: &Endpoints, payload: &[u8]) -> Result<(), Stop> {
         self.send(route, payload)?;
         self.next_sent()?.map_err(|error| Stop::Failed(format!("a good send failed: {error}")))
     }
@@ -371,7 +388,7 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
         Ok(datagram)
     }
 
-    pub fn round_trip(&mut self, route: &Route, payload: &[u8]) -> Result<Datagram, Stop> {
+    pub fn round_trip(&mut self, route: &Endpoints, payload: &[u8]) -> Result<Datagram, Stop> {
         self.send_and_wait(route, payload)?;
         self.expect(payload)
     }
@@ -400,7 +417,7 @@ impl<'a, A: Adapter + Management> Rig<'a, A> {
 
     /// Takes everything down in the order that the contract asks for.
     pub fn finish(mut self) -> Result<(), Stop> {
-        self.await_one("a send's completion", |rig| rig.sending.is_empty().then_some(()))?;
+        self.await_one("a send's completion", |harness| harness.sending.is_empty().then_some(()))?;
         self.poll()?;
         require!(self.arrived.is_empty(), "a receive completed that nothing was sent for");
         self.detach_all();

@@ -1,0 +1,53 @@
+//! What the `ipoib` crate and the tests need beyond the public API. It may change in any release.
+
+pub use crate::link::{Detached, LinkExt};
+use crate::{Config, Counters, Error, Guid, LinkAddress, MacAddress, Mtu, PKey};
+
+/// Wire formats.
+pub mod wire {
+    pub use crate::wire::*;
+}
+
+/// Translation between Ethernet and IPoIB, on slices.
+pub mod translate {
+    pub use crate::translate::*;
+}
+
+/// Drives a bare adapter.
+#[cfg(feature = "conformance")]
+pub mod harness {
+    pub use crate::conformance::harness::*;
+}
+
+/// Holds a whole connected-mode message. Only a replay's port has it.
+pub const REASSEMBLED_MTU: Mtu = Mtu::REASSEMBLED;
+
+/// Finds what [`Link::new`](crate::Link::new) would refuse, without an adapter.
+pub fn check_config(config: &Config) -> Result<(), Error> {
+    config.check()
+}
+
+/// Every field of the counters: its name, its meaning and its value.
+pub fn totals(counters: &Counters) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
+    counters.totals()
+}
+
+/// The MAC that a link takes on this port and partition unless it is given one.
+pub fn port_mac(guid: Guid, pkey: PKey) -> MacAddress {
+    MacAddress::for_port(guid, pkey)
+}
+
+/// The MAC that stands for a peer unless another has it already.
+pub fn peer_mac(peer: LinkAddress) -> MacAddress {
+    MacAddress::for_peer(peer, 0)
+}
+
+/// The MAC of an IP multicast group.
+pub fn group_mac(group: core::net::IpAddr) -> MacAddress {
+    MacAddress::for_ip_group(group)
+}
+
+/// Whether both name one interface. Flags do not count.
+pub fn same_interface(one: LinkAddress, other: LinkAddress) -> bool {
+    one.same_interface(other)
+}
