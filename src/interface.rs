@@ -14,7 +14,7 @@ use smoltcp::iface::{self, Context, PollIngressSingleResult, PollResult, Routes,
 use smoltcp::socket::dhcpv4;
 use smoltcp::wire::IpCidr;
 
-use crate::hosted::Hosted;
+use crate::runtime::Runtime;
 use crate::{DeviceName, Port, PortOptions};
 
 /// Frames taken in one poll, so that a flood cannot keep the caller from its own work.
@@ -32,7 +32,7 @@ const BLOCKED_INTERVAL: Duration = Duration::from_millis(250);
 /// on the sockets, then [`wait`](Self::wait) or [`arm`](Self::arm). The
 /// [crate's documentation](crate) has an example.
 pub struct Interface {
-    hosted: Hosted,
+    runtime: Runtime,
     stack: iface::Interface,
     /// What `stack` was made with.
     mtu: usize,
@@ -66,11 +66,11 @@ impl Interface {
             let remedy = "open one interface for each partition, with Config::pkey";
             return Err(Error::new(ErrorKind::InvalidInput, "smoltcp has no VLANs", remedy));
         }
-        let mut hosted = Hosted::open(device, options, config)?;
-        let now = hosted.now();
-        let stack = new_stack(hosted.link_mut().expect("a link has just been opened"), now);
-        let (mac, mtu) = (hosted.mac(), hosted.mtu());
-        let mut interface = Self { hosted, stack, mtu, groups: Vec::new(), lease: None };
+        let mut runtime = Runtime::open(device, options, config)?;
+        let now = runtime.now();
+        let stack = new_stack(runtime.link_mut().expect("a link has just been opened"), now);
+        let (mac, mtu) = (runtime.mac(), runtime.mtu());
+        let mut interface = Self { runtime, stack, mtu, groups: Vec::new(), lease: None };
         interface.add_address(link_local(mac), 64)?;
         Ok(interface)
     }
@@ -82,23 +82,23 @@ impl Interface {
     /// Only if the link has failed for good, as when the adapter cannot reach the pools. A link
     /// that is merely down comes back by itself, and [`Interface::state`] says what it waits for.
     pub fn poll(&mut self, sockets: &mut SocketSet<'_>) -> Result<(), Error> {
-        self.hosted.poll();
-        let now = self.hosted.now();
+        self.runtime.poll();
+        let now = self.runtime.now();
         for _ in 0..RECEIVE_BUDGET {
             // Looking for a frame polls the link, and a join may end at any poll.
             self.follow_mtu();
-            let Some(link) = self.hosted.link_mut() else { break };
+            let Some(link) = self.runtime.link_mut() else { break };
             if self.stack.poll_ingress_single(now, link, sockets) == PollIngressSingleResult::None {
                 break;
             }
         }
         self.follow_mtu();
         self.stack.poll_maintenance(now);
-        if let Some(link) = self.hosted.link_mut() {
+        if let Some(link) = self.runtime.link_mut() {
             while self.stack.poll_egress(now, link, sockets) != PollResult::None {}
             link.flush();
         }
-        match self.hosted.state() {
+        match self.runtime.state() {
             // The next poll lets go of it, and starts to wait for its return.
             LinkState::Failed(error) if error.kind() == ErrorKind::AdapterGone => Ok(()),
             LinkState::Failed(error) => Err(error.clone()),
@@ -109,11 +109,11 @@ impl Interface {
     /// smoltcp reads the MTU once, so another takes another interface. Sockets do not notice.
     #[inline]
     fn follow_mtu(&mut self) {
-        if self.hosted.mtu() == self.mtu {
+        if self.runtime.mtu() == self.mtu {
             return;
         }
-        let now = self.hosted.now();
-        let Some(link) = self.hosted.link_mut() else { return };
+        let now = self.runtime.now();
+        let Some(link) = self.runtime.link_mut() else { return };
         self.mtu = link.mtu();
         let mut old = std::mem::replace(&mut self.stack, new_stack(link, now));
         std::mem::swap(self.stack.routes_mut(), old.routes_mut());
@@ -154,14 +154,14 @@ impl Interface {
     }
 
     fn timeout(&mut self, sockets: &SocketSet<'_>) -> Option<Duration> {
-        if !self.hosted.arm() || matches!(self.hosted.state(), LinkState::Failed(_)) {
+        if !self.runtime.arm() || matches!(self.runtime.state(), LinkState::Failed(_)) {
             return Some(Duration::ZERO);
         }
         let can_send = self.link().is_some_and(Link::can_send);
         let least = if can_send { Duration::ZERO } else { BLOCKED_INTERVAL };
-        let for_sockets = self.stack.poll_delay(self.hosted.now(), sockets);
+        let for_sockets = self.stack.poll_delay(self.runtime.now(), sockets);
         let for_sockets = for_sockets.map(|delay| least.max(delay.into()));
-        for_sockets.into_iter().chain(self.hosted.timeout()).min()
+        for_sockets.into_iter().chain(self.runtime.timeout()).min()
     }
 
     /// Adds an address, or changes the prefix length of one, and announces it.
@@ -196,7 +196,7 @@ impl Interface {
     }
 
     fn share_addresses(&mut self) {
-        self.hosted.set_addresses(self.stack.ip_addrs().iter().map(|cidr| cidr.address().into()));
+        self.runtime.set_addresses(self.stack.ip_addrs().iter().map(|cidr| cidr.address().into()));
     }
 
     /// Its addresses, the link-local one included.
@@ -288,7 +288,7 @@ impl Interface {
 
     /// Whether it has carrier, and if not, the cause and the remedy.
     pub fn state(&self) -> &LinkState {
-        self.hosted.state()
+        self.runtime.state()
     }
 
     /// The IP MTU, from the last join of the broadcast group. Before the first, it is 2044.
@@ -298,7 +298,7 @@ impl Interface {
 
     /// The link, for its counters, peers and groups. `None` while the adapter is away.
     pub fn link(&self) -> Option<&Link<Port>> {
-        self.hosted.link()
+        self.runtime.link()
     }
 
     /// The link, the stack and their time, for the demo to watch what passes between them.
@@ -306,22 +306,22 @@ impl Interface {
     pub fn parts(
         &mut self,
     ) -> Option<(&mut Link<Port>, &mut iface::Interface, smoltcp::time::Instant)> {
-        let now = self.hosted.now();
-        Some((self.hosted.link_mut()?, &mut self.stack, now))
+        let now = self.runtime.now();
+        Some((self.runtime.link_mut()?, &mut self.stack, now))
     }
 }
 
 /// Readable after [`Interface::arm`] when there is work. It stays the same while the interface lives.
 impl AsFd for Interface {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.hosted.as_fd()
+        self.runtime.as_fd()
     }
 }
 
 impl fmt::Debug for Interface {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Interface")
-            .field("device", self.hosted.device())
+            .field("device", self.runtime.device())
             .field("state", self.state())
             .field("addresses", &self.addresses())
             .finish_non_exhaustive()

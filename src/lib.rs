@@ -47,20 +47,32 @@
 //! A [`Link`] on a [`Port`] carries Ethernet frames for a stack of your own. Without an operating
 //! system, or for another adapter, depend on [`netstack`] alone.
 
-#[doc(hidden)]
-pub mod credentials;
-#[doc(hidden)]
-pub mod hosted;
+#[cfg(feature = "replay")]
+mod capture;
+#[cfg(feature = "cli")]
+mod cli;
+mod credentials;
+#[cfg(feature = "cli")]
+mod daemon;
+#[cfg(feature = "cli")]
+mod demo;
+#[cfg(feature = "cli")]
+mod doctor;
 mod interface;
 mod memory;
 mod port;
 #[cfg(feature = "replay")]
 pub mod replay;
+mod runtime;
 #[doc(hidden)]
 pub mod soft;
+#[cfg(feature = "cli")]
+mod usage;
 #[cfg(feature = "verbs")]
 mod verbs;
 
+#[cfg(feature = "cli")]
+pub use cli::run_command_line;
 pub use interface::Interface;
 pub use ipoib_netstack as netstack;
 pub use ipoib_netstack::{Config, DownReason, Error, ErrorKind, Link, LinkState};
@@ -68,9 +80,19 @@ pub use memory::PoolMemory;
 pub use port::{DeviceName, Port, PortOptions};
 pub use smoltcp;
 
-#[cfg(feature = "replay")]
+/// What this repository's tests, benchmarks and fuzzers need. It may change in any release.
 #[doc(hidden)]
-pub mod capture;
+pub mod internal {
+    #[cfg(feature = "replay")]
+    pub use crate::replay::convert::{Format, convert};
+    pub use crate::runtime::Runtime;
+
+    /// Reading and writing capture files.
+    #[cfg(feature = "replay")]
+    pub mod capture {
+        pub use crate::capture::*;
+    }
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]

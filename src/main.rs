@@ -1,8 +1,5 @@
 //! The `ipoib` command.
 
-mod cli;
-mod tap;
-
 fn main() -> std::process::ExitCode {
-    cli::main()
+    ipoib::run_command_line()
 }

@@ -9,14 +9,14 @@ mod tcp;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::Duration;
 
-use ipoib::hosted::Hosted;
+use ipoib::internal::Runtime;
 use ipoib::{Config, DeviceName, PortOptions};
 
 const USAGE: &str = "usage: link packets | tcp | segments [PACKETS] | scale PEERS GROUPS [PACKETS]";
 const RUN_TIME: Duration = Duration::from_secs(2);
 
-fn open(fabric: &DeviceName) -> Hosted {
-    Hosted::open(fabric, PortOptions::default(), Config::default()).expect("the software fabric")
+fn open(fabric: &DeviceName) -> Runtime {
+    Runtime::open(fabric, PortOptions::default(), Config::default()).expect("the software fabric")
 }
 
 /// Starts this program again as the other end, on a fabric that only the two share.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ipoib::hosted::Hosted;
+use ipoib::internal::Runtime;
 
 use crate::frames::{arp_frame, arp_sender, frame, udp};
 use crate::{RUN_TIME, open, spawn_peer};
@@ -10,37 +10,37 @@ use crate::{RUN_TIME, open, spawn_peer};
 const WARM_UP: Duration = Duration::from_millis(300);
 
 pub fn receive(fabric: &str) {
-    let mut hosted = open(&fabric.parse().expect("a device name"));
+    let mut runtime = open(&fabric.parse().expect("a device name"));
     let mut sender = spawn_peer("packets-sender", fabric);
-    let request = arp_frame(hosted.mac());
+    let request = arp_frame(runtime.mac());
     let len = 14 + udp().len();
-    let count_for = |hosted: &mut Hosted, time: Duration| {
+    let count_for = |runtime: &mut Runtime, time: Duration| {
         let (start, mut count) = (Instant::now(), 0u64);
         while start.elapsed() < time {
-            hosted.poll();
-            let link = hosted.link_mut().expect("a link");
+            runtime.poll();
+            let link = runtime.link_mut().expect("a link");
             while let Some(is_data) = link.receive(|frame| frame.len() == len) {
                 count += u64::from(is_data);
             }
         }
         count as f64 / start.elapsed().as_secs_f64()
     };
-    while count_for(&mut hosted, WARM_UP) == 0.0 {
+    while count_for(&mut runtime, WARM_UP) == 0.0 {
         assert!(sender.try_wait().is_ok_and(|status| status.is_none()), "the sender has ended");
         // Lost while either link is still down, and then repeated.
-        let _ = hosted.link_mut().expect("a link").send(&request);
+        let _ = runtime.link_mut().expect("a link").send(&request);
     }
-    println!("udp64_kpps={:.0}", count_for(&mut hosted, RUN_TIME) / 1e3);
+    println!("udp64_kpps={:.0}", count_for(&mut runtime, RUN_TIME) / 1e3);
     sender.kill().and_then(|()| sender.wait()).expect("the sender's end");
 }
 
 /// Ends by itself, should the receiver die without ending it.
 pub fn send(fabric: &str) {
-    let (mut hosted, start, mut data) =
+    let (mut runtime, start, mut data) =
         (open(&fabric.parse().expect("a device name")), Instant::now(), None);
     while start.elapsed() < 5 * RUN_TIME {
-        hosted.poll();
-        let link = hosted.link_mut().expect("a link");
+        runtime.poll();
+        let link = runtime.link_mut().expect("a link");
         while let Some(peer) = link.receive(arp_sender) {
             data = data.or(peer.map(|peer| frame(peer, link.mac(), 0x0800, &udp())));
         }

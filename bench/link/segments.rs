@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use etherparse::PacketBuilder;
 use ipoib::DeviceName;
-use ipoib::hosted::Hosted;
+use ipoib::internal::Runtime;
 use ipoib_netstack::MacAddress;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::translate::coalesce::Merging;
@@ -29,7 +29,7 @@ fn large_frame(to: MacAddress, from: MacAddress) -> Vec<u8> {
 }
 
 /// Returns the receiver's MAC, as the sender knows it.
-fn introduce(sender: &mut Hosted, receiver: &mut Hosted) -> MacAddress {
+fn introduce(sender: &mut Runtime, receiver: &mut Runtime) -> MacAddress {
     loop {
         let request = arp_frame(receiver.mac());
         // Lost while either link is still down, and then repeated.
@@ -46,8 +46,8 @@ fn introduce(sender: &mut Hosted, receiver: &mut Hosted) -> MacAddress {
 /// Named, so that callgrind can count it alone. Returns how many bytes arrived.
 #[inline(never)]
 fn exchange_packets(
-    sender: &mut Hosted,
-    receiver: &mut Hosted,
+    sender: &mut Runtime,
+    receiver: &mut Runtime,
     frame: &[u8],
     count: usize,
 ) -> usize {

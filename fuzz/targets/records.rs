@@ -1,10 +1,10 @@
 //! A capture file, through its container, its link type, InfiniBand's headers and reassembly.
 #![no_main]
 
-use ipoib::capture::Reader;
-use ipoib::capture::frame::Frame;
-use ipoib::capture::infiniband::{self, Packet, Part};
-use ipoib::capture::reassembly::Reassembly;
+use ipoib::internal::capture::Reader;
+use ipoib::internal::capture::frame::Frame;
+use ipoib::internal::capture::infiniband::{self, Packet, Part};
+use ipoib::internal::capture::reassembly::Reassembly;
 
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let Ok(mut reader) = Reader::new(file) else { return };

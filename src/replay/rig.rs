@@ -57,8 +57,7 @@ impl Options {
     }
 
     /// Whether the options agree with each other.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         check_config(&self.config(Side::Ethernet))
     }
 

@@ -1,7 +1,7 @@
 //! The TAP's whole path through two links and the fabric between processes allocates nothing.
 
 use etherparse::PacketBuilder;
-use ipoib::hosted::Hosted;
+use ipoib::internal::Runtime;
 use ipoib::{Config, DeviceName, PortOptions};
 use ipoib_netstack::MacAddress;
 use ipoib_netstack::internal::LinkExt;
@@ -24,7 +24,7 @@ fn frames(from: MacAddress, to: MacAddress) -> [(Vec<u8>, Offload); 2] {
 }
 
 /// Polls both, and returns how many bytes the receiver was given.
-fn turn(sender: &mut Hosted, receiver: &mut Hosted) -> usize {
+fn turn(sender: &mut Runtime, receiver: &mut Runtime) -> usize {
     let mut bytes = 0;
     for node in [&mut *sender, &mut *receiver] {
         node.poll();
@@ -41,7 +41,7 @@ fn turn(sender: &mut Hosted, receiver: &mut Hosted) -> usize {
 #[test]
 fn segmenting_coalescing_and_small_packets_allocate_nothing() {
     let fabric = DeviceName::private_fabric().unwrap();
-    let open = || Hosted::open(&fabric, PortOptions::default(), Config::default()).unwrap();
+    let open = || Runtime::open(&fabric, PortOptions::default(), Config::default()).unwrap();
     let (mut sender, mut receiver) = (open(), open());
     receiver.set_addresses([[10, 0, 0, 2].into()]);
     let peer = loop {

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::{Command, Output, Stdio};
 
-use ipoib::replay::Format;
+use ipoib::internal::Format;
 use tempfile::TempDir;
 
 use crate::build::*;

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use ipoib::capture::Reader;
-use ipoib::replay::{Format, Options};
+use ipoib::internal::Format;
+use ipoib::internal::capture::Reader;
+use ipoib::replay::Options;
 
 use crate::build::*;
 use crate::replay;
 
 pub fn convert(capture: &[u8], format: Format) -> Vec<u8> {
     let mut output = Vec::new();
-    ipoib::replay::convert(capture, &mut output, format, &Options::default()).unwrap();
+    ipoib::internal::convert(capture, &mut output, format, &Options::default()).unwrap();
     output
 }
 

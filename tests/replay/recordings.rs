@@ -3,7 +3,8 @@
 use std::fs;
 
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
-use ipoib::replay::{Format, Side};
+use ipoib::internal::Format;
+use ipoib::replay::Side;
 
 use crate::framing::{convert, records};
 use crate::{recording, recording_path, replay, skipped};

@@ -11,7 +11,7 @@ use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags};
 use tempfile::{Builder, TempPath};
 
 use super::{as_file, is_dash};
-use crate::cli::UsageError;
+use crate::usage::UsageError;
 
 /// The umask narrows it.
 const NEW_FILE_MODE: u32 = 0o666;

@@ -1,8 +1,9 @@
 //! What became of the records, for a person or a program.
 
-use ipoib::capture::Skip;
-use ipoib::replay::{Options, Side, Summary};
 use ipoib_netstack::{DropReason, Mtu};
+
+use crate::capture::Skip;
+use crate::replay::{Options, Side, Summary};
 
 /// How many unmapped tags a hint spells out.
 const MAX_TAGS_SHOWN: usize = 8;

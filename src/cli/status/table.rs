@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use ipoib_netstack::DropReason;
 
-use super::report::{Counts, Report, State};
+use crate::daemon::control::report::{Counts, Report, State};
 
 macro_rules! row {
     ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };

@@ -1,0 +1,200 @@
+//! Moves frames between the TAP and a link, in bounded batches and with no allocation.
+
+use std::io::IoSlice;
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::wire::virtio::Offload;
+use ipoib_netstack::{Link, SendError};
+use rustix::io::{Errno, read, write, writev};
+
+use super::tap::Tap;
+use crate::Port;
+
+/// The largest IP packet, behind its virtio, Ethernet and two VLAN headers.
+const BUFFER_LEN: usize = Offload::LEN + 14 + 8 + 40 + 65_535;
+/// One turn's share in each direction, so that neither starves the other, or the link's timers.
+const FRAMES_PER_TURN: usize = 64;
+const DELIVERED_PER_TURN: usize = 512 * 1024;
+const SENT_PER_TURN: usize = 128 * 1024;
+/// Frames in one turn that count as a burst.
+const BURST: usize = 16;
+/// A yield that lasts this long went to a process that does not sleep, not to a reader of ours.
+const LONG_YIELD: Duration = Duration::from_millis(1);
+/// The most slices that the link lends for one frame, and our header.
+const MOST_PARTS: usize = 128;
+
+pub struct Pump {
+    tap: Tap,
+    buffer: Box<[u8]>,
+    /// The frame in `buffer` that the link has not taken in full.
+    unsent: Option<Unsent>,
+    /// False once a read has found nothing, so that no system call is spent on asking again.
+    may_have_frames: bool,
+    next_yield: Instant,
+    lost: Lost,
+}
+
+#[derive(Clone, Copy)]
+struct Unsent {
+    len: usize,
+    next_piece: usize,
+}
+
+/// Frames dropped where the link, which counts all others, does not see it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lost {
+    pub no_adapter: u64,
+    pub malformed_offload: u64,
+    pub host_refused: u64,
+}
+
+impl Pump {
+    pub fn new(tap: Tap) -> Self {
+        let buffer = vec![0; BUFFER_LEN].into();
+        Self {
+            tap,
+            buffer,
+            unsent: None,
+            may_have_frames: true,
+            next_yield: Instant::now(),
+            lost: Lost::default(),
+        }
+    }
+
+    pub fn tap(&self) -> &Tap {
+        &self.tap
+    }
+
+    pub fn lost(&self) -> Lost {
+        self.lost
+    }
+
+    /// Whether a frame is waiting for the send pool.
+    pub fn is_blocked(&self) -> bool {
+        self.unsent.is_some()
+    }
+
+    /// Makes the next turn read the TAP.
+    pub fn expect_frames(&mut self) {
+        self.may_have_frames = true;
+    }
+
+    /// Returns whether anything moved.
+    pub fn turn(&mut self, link: Option<&mut Link<Port>>) -> anyhow::Result<bool> {
+        let Some(link) = link else {
+            let discarded = self.next_frame()?.is_some();
+            self.lost.no_adapter += u64::from(discarded);
+            return Ok(discarded);
+        };
+        let delivered = self.deliver(link);
+        // The kernel answers within the write.
+        self.may_have_frames |= delivered;
+        let sent = self.send(link)?;
+        link.flush();
+        Ok(delivered || sent)
+    }
+
+    fn deliver(&mut self, link: &mut Link<Port>) -> bool {
+        let tap = &self.tap;
+        let (mut frames, mut bytes) = (0, 0);
+        while frames < FRAMES_PER_TURN && bytes < DELIVERED_PER_TURN {
+            let mut written = |result: Result<usize, Errno>| result.map(|len| bytes += len).is_ok();
+            let found = if let Some(merging) = tap.merging() {
+                link.receive_coalesced(merging, |offload, parts| {
+                    // Merged datagrams fill a socket as separate ones do.
+                    if offload.gso_type == Offload::GSO_UDP_L4 {
+                        frames += parts.len() - 2;
+                    }
+                    written(write_parts(tap, offload, parts))
+                })
+            } else {
+                let taken = link.receive(|frame| written(write(tap, frame)));
+                self.lost.host_refused += u64::from(taken == Some(false));
+                taken.is_some()
+            };
+            if !found {
+                break;
+            }
+            frames += 1;
+        }
+        if frames >= BURST {
+            self.let_readers_run();
+        }
+        frames > 0
+    }
+
+    /// A reader that waits for this core would otherwise find its socket overflowed.
+    fn let_readers_run(&mut self) {
+        let start = Instant::now();
+        if start >= self.next_yield {
+            std::thread::yield_now();
+            let waited = start.elapsed();
+            if waited > LONG_YIELD {
+                self.next_yield = start + 3 * waited;
+            }
+        }
+    }
+
+    fn send(&mut self, link: &mut Link<Port>) -> anyhow::Result<bool> {
+        let (mut frames, mut bytes) = (0, 0);
+        while frames < FRAMES_PER_TURN && bytes < SENT_PER_TURN {
+            let Some(mut unsent) = self.next_frame()? else { break };
+            let (frame, first_piece) = (&self.buffer[..unsent.len], unsent.next_piece);
+            let result = if !self.tap.has_offload() {
+                link.send(frame)
+            } else if let Ok(offload) = Offload::parse(frame) {
+                link.send_offloaded(&frame[Offload::LEN..], &offload, &mut unsent.next_piece)
+            } else {
+                self.lost.malformed_offload += 1;
+                Ok(())
+            };
+            // The link has counted what it dropped.
+            if result == Err(SendError::Busy) {
+                self.unsent = Some(unsent);
+                return Ok(frames > 0 || unsent.next_piece != first_piece);
+            }
+            frames += 1;
+            bytes += unsent.len;
+        }
+        Ok(frames > 0)
+    }
+
+    fn next_frame(&mut self) -> anyhow::Result<Option<Unsent>> {
+        if self.unsent.is_some() || !self.may_have_frames {
+            return Ok(self.unsent.take());
+        }
+        match read(&self.tap, &mut self.buffer[..]) {
+            // Of a longer frame the kernel reports the whole length; the link finds it truncated.
+            Ok(len) => Ok(Some(Unsent { len: len.min(BUFFER_LEN), next_piece: 0 })),
+            Err(Errno::AGAIN) => {
+                self.may_have_frames = false;
+                Ok(None)
+            }
+            // The kernel had no virtio header for the frame's kind of segmentation.
+            Err(Errno::INVAL) => {
+                self.lost.malformed_offload += 1;
+                Ok(None)
+            }
+            Err(Errno::INTR) => Ok(None),
+            Err(Errno::BADFD | Errno::FAULT) => Err(deleted()),
+            Err(error) => Err(anyhow!("cannot read from the interface: {error}")),
+        }
+    }
+}
+
+fn write_parts(tap: &Tap, offload: &Offload, parts: &[&[u8]]) -> Result<usize, Errno> {
+    let header = offload.octets();
+    let mut slices = [IoSlice::new(&header); MOST_PARTS];
+    let slices = slices.get_mut(..=parts.len()).ok_or(Errno::MSGSIZE)?;
+    for (slice, part) in slices[1..].iter_mut().zip(parts) {
+        *slice = IoSlice::new(part);
+    }
+    writev(tap, slices)
+}
+
+/// What every operation on the TAP fails with after `ip link delete`.
+pub fn deleted() -> anyhow::Error {
+    anyhow!("the interface was deleted; start the driver again to get it back")
+}

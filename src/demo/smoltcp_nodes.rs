@@ -1,0 +1,210 @@
+//! Demo nodes for where there is no TAP: two smoltcp stacks that take turns on one thread.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use crossbeam_channel::Receiver;
+use ipoib_netstack::internal::wire::datagram::Envelope;
+use smoltcp::iface::SocketSet;
+use smoltcp::phy::{Device, DeviceCapabilities, TxToken};
+use smoltcp::socket::{icmp, tcp};
+use smoltcp::time;
+use smoltcp::wire::IpCidr;
+
+use super::ping::Echo;
+use super::{
+    ArpRequest, CAST, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE, Role,
+    is_question_frame, watch_for_question,
+};
+use crate::{DeviceName, Interface};
+
+const GONE: &str = "the software adapter is gone";
+const TCP_PORT: u16 = 9;
+const TCP_BUFFER_LEN: usize = 256 << 10;
+/// smoltcp looks for at most one neighbour in this time.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(1);
+
+struct SmoltcpNodes {
+    nodes: [Node; 2],
+    identities: [Identity; 2],
+    /// The first node's search for the second, on each side of its link.
+    question_frame: Option<Vec<u8>>,
+    question_datagram: Receiver<(Envelope, Vec<u8>)>,
+    /// The address that was pinged last, and when it first answered.
+    neighbour: Option<(IpAddr, Instant)>,
+}
+
+struct Node {
+    interface: Interface,
+    sockets: SocketSet<'static>,
+}
+
+impl Node {
+    fn open(role: &Role, fabric: &DeviceName) -> anyhow::Result<Self> {
+        let mut interface = Interface::open(fabric)?;
+        // Past the link, which would announce them and leave the first node nothing to ask.
+        let (_, stack, _) = interface.parts().context(GONE)?;
+        stack.update_ip_addrs(|addresses| {
+            addresses.extend([
+                IpCidr::new(role.ipv4.into(), IPV4_PREFIX_LEN),
+                IpCidr::new(role.ipv6.into(), IPV6_PREFIX_LEN),
+            ]);
+        });
+        Ok(Self { interface, sockets: SocketSet::new(Vec::new()) })
+    }
+
+    fn identity(&self) -> anyhow::Result<Identity> {
+        Identity::of(self.interface.link().context(GONE)?)
+    }
+}
+
+pub fn start(fabric: &DeviceName) -> anyhow::Result<Box<dyn Nodes>> {
+    let mut nodes = [Node::open(&CAST[0], fabric)?, Node::open(&CAST[1], fabric)?];
+    run_until(&mut nodes, |nodes| {
+        Ok(nodes.iter().all(|node| node.interface.state().is_up()).then_some(()))
+    })
+    .context("the links did not come up")?;
+    let identities = [nodes[0].identity()?, nodes[1].identity()?];
+    let question_datagram = watch_for_question(nodes[0].interface.parts().context(GONE)?.0);
+    Ok(Box::new(SmoltcpNodes {
+        nodes,
+        identities,
+        question_frame: None,
+        question_datagram,
+        neighbour: None,
+    }))
+}
+
+/// Polls both nodes until `step` gives something.
+fn run_until<T>(
+    nodes: &mut [Node; 2],
+    mut step: impl FnMut(&mut [Node; 2]) -> anyhow::Result<Option<T>>,
+) -> anyhow::Result<T> {
+    let start = Instant::now();
+    while start.elapsed() < PATIENCE {
+        for node in nodes.iter_mut() {
+            node.interface.poll(&mut node.sockets)?;
+        }
+        if let Some(result) = step(nodes)? {
+            return Ok(result);
+        }
+    }
+    bail!("it took more than {} s", PATIENCE.as_secs())
+}
+
+impl Nodes for SmoltcpNodes {
+    fn kind(&self) -> &'static str {
+        "each a smoltcp stack inside this process"
+    }
+
+    fn identities(&self) -> [Identity; 2] {
+        self.identities
+    }
+
+    fn ping(&mut self, to: IpAddr, payload_len: usize) -> anyhow::Result<Duration> {
+        // That wait is no part of a round trip.
+        if let Some((_, found)) = self.neighbour.take_if(|&mut (known, _)| known != to) {
+            std::thread::sleep(DISCOVERY_INTERVAL.saturating_sub(found.elapsed()));
+        }
+        let echo = Echo::new(to, payload_len);
+        let buffer = || {
+            icmp::PacketBuffer::new([icmp::PacketMetadata::EMPTY].to_vec(), echo.request.clone())
+        };
+        let mut socket = icmp::Socket::new(buffer(), buffer());
+        socket.bind(icmp::Endpoint::Ident(Echo::ID))?;
+        socket.send_slice(&echo.request, to.into())?;
+        let Node { interface, sockets } = &mut self.nodes[0];
+        let handle = sockets.add(socket);
+
+        let start = Instant::now();
+        let (link, stack, now) = interface.parts().context(GONE)?;
+        stack.poll_egress(now, &mut Watched(link, &mut self.question_frame), sockets);
+        let time = run_until(&mut self.nodes, |[first, _]| {
+            let reply = first.sockets.get_mut::<icmp::Socket>(handle).recv();
+            Ok(reply.is_ok_and(|(reply, _)| echo.is_answered_by(reply)).then(|| start.elapsed()))
+        })?;
+        self.nodes[0].sockets.remove(handle);
+        self.neighbour.get_or_insert((to, Instant::now()));
+        Ok(time)
+    }
+
+    fn arp_request(&mut self) -> anyhow::Result<ArpRequest> {
+        let frame = self.question_frame.take().context("smoltcp wrote no ARP request")?;
+        let (envelope, datagram) =
+            self.question_datagram.try_recv().context("the fabric saw no ARP request")?;
+        Ok(ArpRequest { frame, envelope, datagram })
+    }
+
+    fn transfer(&mut self, data: &[u8]) -> anyhow::Result<Vec<u8>> {
+        let buffer = || tcp::SocketBuffer::new(vec![0; TCP_BUFFER_LEN]);
+        let [mut sender, mut receiver] = [(); 2].map(|()| tcp::Socket::new(buffer(), buffer()));
+        let [first, second] = &mut self.nodes;
+        receiver.listen(TCP_PORT)?;
+        sender.connect(first.interface.context(), (CAST[1].ipv4, TCP_PORT), TCP_PORT)?;
+        let (sender, receiver) = (first.sockets.add(sender), second.sockets.add(receiver));
+
+        let (mut rest, mut arrived) = (data, Vec::with_capacity(data.len()));
+        while arrived.len() < data.len() {
+            run_until(&mut self.nodes, |[first, second]| {
+                let sender = first.sockets.get_mut::<tcp::Socket>(sender);
+                ensure!(sender.is_open(), "the connection was reset");
+                if sender.can_send() {
+                    rest = &rest[sender.send_slice(rest)?..];
+                }
+                let receiver = second.sockets.get_mut::<tcp::Socket>(receiver);
+                let taken = receiver.can_recv().then(|| {
+                    receiver.recv(|bytes| (bytes.len(), arrived.extend_from_slice(bytes)))
+                });
+                Ok(taken.transpose()?)
+            })?;
+        }
+        Ok(arrived)
+    }
+
+    fn finish(mut self: Box<Self>) -> anyhow::Result<[Ledger; 2]> {
+        run_until(&mut self.nodes, |nodes| {
+            let [first, second] = nodes.each_ref().map(|node| Ledger::of(node.interface.link()));
+            Ok(first?.zip(second?).map(Into::into))
+        })
+        .context("the last sends have not completed")
+    }
+}
+
+/// A device, or its token, that keeps a copy of the ARP request that smoltcp writes into it.
+struct Watched<'a, T>(T, &'a mut Option<Vec<u8>>);
+
+impl<D: Device> Device for Watched<'_, &mut D> {
+    type RxToken<'a>
+        = D::RxToken<'a>
+    where
+        Self: 'a;
+    type TxToken<'a>
+        = Watched<'a, D::TxToken<'a>>
+    where
+        Self: 'a;
+
+    fn receive(&mut self, now: time::Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
+        self.0.receive(now).map(|(received, token)| (received, Watched(token, self.1)))
+    }
+
+    fn transmit(&mut self, now: time::Instant) -> Option<Self::TxToken<'_>> {
+        self.0.transmit(now).map(|token| Watched(token, self.1))
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        self.0.capabilities()
+    }
+}
+
+impl<T: TxToken> TxToken for Watched<'_, T> {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, write: F) -> R {
+        self.0.consume(len, |frame| {
+            let result = write(frame);
+            if is_question_frame(frame) {
+                *self.1 = Some(frame.to_vec());
+            }
+            result
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! Demo nodes that are real TAP interfaces, each with the kernel's stack in a namespace of its own.
+//!
+//! A network namespace belongs to a thread, so one process can hold both.
+#![allow(unsafe_code)]
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use anyhow::{Context, anyhow, ensure};
+use crossbeam_channel::Receiver;
+use ipnet::IpNet;
+use ipoib_netstack::internal::wire::datagram::Envelope;
+use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, eth};
+use rustix::process::{getegid, geteuid};
+use rustix::thread::UnshareFlags;
+
+use super::{
+    ArpRequest, CAST, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE, Role,
+    is_question_frame, ping, watch_for_question,
+};
+use crate::DeviceName;
+use crate::daemon::control::channel::{self, Remote};
+use crate::daemon::event_loop::Driver;
+use crate::daemon::process::systemd::Supervisor;
+use crate::daemon::settings::Options;
+
+struct TapNodes {
+    nodes: [Node; 2],
+    /// In the second node's namespace. The calling thread is in the first's.
+    listener: TcpListener,
+    /// Hears the first node's frames.
+    sniffer: OwnedFd,
+}
+
+struct Node {
+    identity: Identity,
+    remote: Remote,
+    thread: JoinHandle<anyhow::Result<Driver>>,
+    /// The first datagram that asked for the second node's IPv4 address.
+    arp_request: Receiver<(Envelope, Vec<u8>)>,
+}
+
+/// Must be called while the process has one thread, which it moves to a new network namespace.
+pub fn start(fabric: &DeviceName) -> anyhow::Result<Box<dyn Nodes>> {
+    fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/net/tun")
+        .context("cannot open /dev/net/tun")?;
+    enter_network_namespace()
+        .or_else(|_| enter_user_namespace().and_then(|()| enter_network_namespace()))
+        .context("cannot create a user namespace with a network of its own")?;
+    let second = Node::start(&CAST[1], fabric)?;
+    let listener = TcpListener::bind((CAST[1].ipv4, 0))?;
+
+    enter_network_namespace()?;
+    let first = Node::start(&CAST[0], fabric)?;
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let sniffer = net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, Some(eth::ALL))
+        .context("cannot open a packet socket")?;
+    Ok(Box::new(TapNodes { nodes: [first, second], listener, sniffer }))
+}
+
+fn enter_network_namespace() -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsafe, and this does not.
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?)
+}
+
+/// We stay the same user, but have every capability over namespaces made from now on.
+fn enter_user_namespace() -> io::Result<()> {
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    // SAFETY: only unsharing the descriptor table is unsafe, and this does not.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER) }?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
+}
+
+impl Node {
+    /// Runs what `ipoib up` runs, on a thread in the caller's namespace.
+    fn start(role: &Role, fabric: &DeviceName) -> anyhow::Result<Self> {
+        let address = vec![
+            IpNet::new(role.ipv4.into(), IPV4_PREFIX_LEN)?,
+            IpNet::new(role.ipv6.into(), IPV6_PREFIX_LEN)?,
+        ];
+        let options = Options { device: Some(fabric.clone()), address, ..Options::default() };
+        let (remote, inbox) = channel::channel()?;
+        let mut driver = Driver::open(&options, inbox, Supervisor::default())?;
+        driver.settle()?;
+
+        let link = driver.runtime().link_mut().context("the software adapter is gone")?;
+        let (identity, arp_request) = (Identity::of(link)?, watch_for_question(link));
+        let interface = driver.interface();
+        let thread = thread::Builder::new().spawn(move || driver.run().map(|()| driver))?;
+        // A lost ARP request would be overtaken by the other node's announcement.
+        let deadline = Instant::now() + PATIENCE;
+        while !interface.describe()?.is_some_and(|it| it.is_running) {
+            ensure!(Instant::now() < deadline, "the driver did not start");
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(Self { identity, remote, thread, arp_request })
+    }
+
+    fn stop(self) -> anyhow::Result<Driver> {
+        self.remote.doorbell.stop();
+        self.thread.join().map_err(|_| anyhow!("a node's thread panicked"))?
+    }
+}
+
+impl Nodes for TapNodes {
+    fn kind(&self) -> &'static str {
+        "each a TAP interface with Linux's own stack, in a private network namespace"
+    }
+
+    fn identities(&self) -> [Identity; 2] {
+        self.nodes.each_ref().map(|node| node.identity)
+    }
+
+    fn ping(&mut self, to: IpAddr, payload_len: usize) -> anyhow::Result<Duration> {
+        ping::ping(to, payload_len, PATIENCE)
+    }
+
+    fn arp_request(&mut self) -> anyhow::Result<ArpRequest> {
+        let (envelope, datagram) =
+            self.nodes[0].arp_request.try_recv().context("the fabric saw no ARP request")?;
+        let mut buffer = [0; 128];
+        loop {
+            let (len, _) = net::recv(&self.sniffer, &mut buffer, RecvFlags::empty())
+                .context("the interface saw no ARP request")?;
+            let frame = &buffer[..len];
+            if is_question_frame(frame) {
+                return Ok(ArpRequest { frame: frame.into(), envelope, datagram });
+            }
+        }
+    }
+
+    fn transfer(&mut self, data: &[u8]) -> anyhow::Result<Vec<u8>> {
+        let mut sender = TcpStream::connect_timeout(&self.listener.local_addr()?, PATIENCE)?;
+        let (mut receiver, _) = self.listener.accept()?;
+        sender.set_write_timeout(Some(PATIENCE))?;
+        receiver.set_read_timeout(Some(PATIENCE))?;
+        thread::scope(|scope| {
+            // If sending fails, the receiver runs out of patience and says so.
+            scope.spawn(|| sender.write_all(data).and_then(|()| sender.shutdown(Shutdown::Write)));
+            let mut arrived = Vec::with_capacity(data.len() + 1);
+            receiver.read_to_end(&mut arrived)?;
+            Ok(arrived)
+        })
+    }
+
+    fn finish(self: Box<Self>) -> anyhow::Result<[Ledger; 2]> {
+        let [first, second] = self.nodes.map(Node::stop);
+        let (mut first, mut second) = (first?, second?);
+        Ok([audit(&mut first)?, audit(&mut second)?])
+    }
+}
+
+/// Waits for the last sends to complete.
+fn audit(driver: &mut Driver) -> anyhow::Result<Ledger> {
+    let start = Instant::now();
+    loop {
+        driver.runtime().poll();
+        if let Some(ledger) = Ledger::of(driver.runtime().link())? {
+            return Ok(ledger);
+        }
+        ensure!(start.elapsed() < PATIENCE, "the last sends have not completed");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
