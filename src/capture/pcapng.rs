@@ -32,14 +32,14 @@ const MAX_OTHER_BLOCK_LEN: usize = 16 << 20;
 const MAX_INTERFACES: usize = 1 << 16;
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
-struct Interface {
+struct CaptureInterface {
     link_type: LinkType,
     snap_len: u32,
     ticks_per_second: u64,
     offset_seconds: i64,
 }
 
-impl Interface {
+impl CaptureInterface {
     fn parse(body: Fields<'_>) -> Option<Self> {
         let mut options = body.0.get(8..)?;
         let mut interface = Self {
@@ -78,7 +78,7 @@ impl Interface {
 /// What is known of the section being read.
 pub(super) struct Section {
     order: Endianness,
-    interfaces: Vec<Interface>,
+    interfaces: Vec<CaptureInterface>,
     /// Given to simple packets, which have no time of their own.
     latest_time: Duration,
 }
@@ -110,7 +110,7 @@ impl Section {
                     return Err(damaged(offset, &fault));
                 }
                 let invalid = || damaged(offset, "is not a valid interface description");
-                self.interfaces.push(Interface::parse(body).ok_or_else(invalid)?);
+                self.interfaces.push(CaptureInterface::parse(body).ok_or_else(invalid)?);
             }
         }
         Ok(None)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipoib_netstack::internal::wire::datagram::Envelope;
 
 use super::engine::{self, Sink};
-use super::rig::PORT_GID;
+use super::offline_link::PORT_GID;
 use super::{Options, Side, Summary};
 use crate::capture::{LinkType, Reader, Writer};
 use crate::{Error, ErrorKind};

@@ -8,7 +8,7 @@ use ipoib_netstack::internal::wire::datagram::Envelope;
 
 use super::from_ethernet::FromEthernet;
 use super::from_infiniband::FromInfiniband;
-use super::rig::Rig;
+use super::offline_link::OfflineLink;
 use super::{Options, Side, Summary};
 use crate::capture::frame::{Frame, describe_link};
 use crate::capture::{LinkType, Reader, Record, Skip};
@@ -86,10 +86,10 @@ pub(super) fn run<S: Sink>(
 ) -> Result<(Summary, S), Error> {
     options.check()?;
     let start = |from| {
-        let rig = Rig::new(options, from)?;
+        let offline = OfflineLink::new(options, from)?;
         let feeder = match from {
-            Side::Ethernet => Feeder::Ethernet(Box::new(FromEthernet::new(rig))),
-            Side::Infiniband => Feeder::Infiniband(Box::new(FromInfiniband::new(rig))),
+            Side::Ethernet => Feeder::Ethernet(Box::new(FromEthernet::new(offline))),
+            Side::Infiniband => Feeder::Infiniband(Box::new(FromInfiniband::new(offline))),
         };
         Ok::<_, Error>(Running { from, feeder, sink: open_sink(from)? })
     };

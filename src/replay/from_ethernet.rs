@@ -8,16 +8,16 @@ use ipoib_netstack::internal::wire::virtio::Offload;
 use ipoib_netstack::internal::{LinkExt, group_mac, peer_mac};
 use ipoib_netstack::{DropReason, MacAddress, SendError};
 
+use super::addresses::PacketAddresses;
 use super::engine::{Sink, Tally};
 use super::nodes::stand_in_for;
-use super::parties::Parties;
+use super::offline_link::OfflineLink;
 use super::recent::Recent;
-use super::rig::Rig;
 use crate::capture::frame::Bare;
 use crate::capture::{Record, Skip, u16_at};
 
 pub(super) struct FromEthernet {
-    rig: Rig,
+    offline: OfflineLink,
     /// What records without an Ethernet header have shown so far.
     neighbours: Recent<IpAddr, MacAddress>,
     /// Where such a record gets its header.
@@ -25,8 +25,8 @@ pub(super) struct FromEthernet {
 }
 
 impl FromEthernet {
-    pub fn new(rig: Rig) -> Self {
-        Self { rig, neighbours: Recent::default(), scratch: Vec::new() }
+    pub fn new(offline: OfflineLink) -> Self {
+        Self { offline, neighbours: Recent::default(), scratch: Vec::new() }
     }
 
     #[inline]
@@ -48,7 +48,7 @@ impl FromEthernet {
                 tally,
             );
         }
-        send(&mut self.rig, record, frame, sink, tally)
+        send(&mut self.offline, record, frame, sink, tally)
     }
 
     pub fn bare(
@@ -63,36 +63,36 @@ impl FromEthernet {
             (inner.ether_type, inner.packet) =
                 (EtherType(u16_at(bare.packet, 2)?), &bare.packet[4..]);
         }
-        let (destination, source) = self.addresses(&inner)?;
+        let (destination, source) = self.macs(&inner)?;
         self.scratch.clear();
         for part in [&destination.octets()[..], &source.octets(), &bare.ether_type.0.to_be_bytes()]
         {
             self.scratch.extend_from_slice(part);
         }
         self.scratch.extend_from_slice(bare.packet);
-        send(&mut self.rig, record, &self.scratch, sink, tally)
+        send(&mut self.offline, record, &self.scratch, sink, tally)
     }
 
     /// The destination and the source.
-    fn addresses(&mut self, bare: &Bare<'_>) -> Result<(MacAddress, MacAddress), Skip> {
-        let parties = Parties::<MacAddress>::of(bare)?;
-        let recorded = bare.source.map(|mac| (parties.source, mac));
-        for (ip, mac) in [recorded, parties.other, parties.sender].into_iter().flatten() {
+    fn macs(&mut self, bare: &Bare<'_>) -> Result<(MacAddress, MacAddress), Skip> {
+        let addresses = PacketAddresses::<MacAddress>::of(bare)?;
+        let recorded = bare.source.map(|mac| (addresses.source, mac));
+        for (ip, mac) in [recorded, addresses.other, addresses.sender].into_iter().flatten() {
             self.neighbours.insert(ip, mac);
         }
         let mut find = |ip| self.neighbours.get(ip).unwrap_or_else(|| peer_mac(stand_in_for(ip)));
-        let destination = match (parties.group, parties.destination) {
+        let destination = match (addresses.group, addresses.destination) {
             (Some(group), _) => group_mac(group),
             (None, Some(ip)) => find(ip),
             (None, None) => MacAddress::BROADCAST,
         };
-        Ok((destination, bare.source.unwrap_or_else(|| find(parties.source))))
+        Ok((destination, bare.source.unwrap_or_else(|| find(addresses.source))))
     }
 }
 
 #[inline]
 fn send(
-    rig: &mut Rig,
+    offline: &mut OfflineLink,
     record: &Record<'_>,
     frame: &[u8],
     sink: &mut impl Sink,
@@ -103,9 +103,9 @@ fn send(
     }
     let (written_before, mut next_piece) = (tally.written, 0);
     loop {
-        let result = rig.link.send_offloaded(frame, &Offload::default(), &mut next_piece);
+        let result = offline.link.send_offloaded(frame, &Offload::default(), &mut next_piece);
         let written = tally.written;
-        rig.take_sent(|envelope, payload| {
+        offline.take_sent(|envelope, payload| {
             tally.written += 1;
             sink.sent(record.time, envelope, payload);
         });

@@ -9,32 +9,32 @@ use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
 use ipoib_netstack::internal::{REASSEMBLED_MTU, same_interface};
 use ipoib_netstack::{DropReason, LinkAddress, PKey};
 
+use super::addresses::PacketAddresses;
 use super::engine::{Sink, Tally};
 use super::nodes::{Ends, Nodes};
-use super::parties::Parties;
-use super::rig::Rig;
+use super::offline_link::OfflineLink;
 use crate::capture::Skip;
 use crate::capture::frame::Bare;
 use crate::capture::infiniband::{Packet, is_management};
 use crate::capture::reassembly::Reassembly;
 
 pub(super) struct FromInfiniband {
-    port: Port,
+    receiver: Receiver,
     reassembly: Reassembly,
     /// Where a record without IPoIB's header gets one.
     scratch: Vec<u8>,
 }
 
-struct Port {
-    rig: Rig,
+struct Receiver {
+    offline: OfflineLink,
     nodes: Nodes,
     renamed: Vec<u8>,
 }
 
 impl FromInfiniband {
-    pub fn new(rig: Rig) -> Self {
-        let port = Port { rig, nodes: Nodes::default(), renamed: Vec::new() };
-        Self { port, reassembly: Reassembly::default(), scratch: Vec::new() }
+    pub fn new(offline: OfflineLink) -> Self {
+        let receiver = Receiver { offline, nodes: Nodes::default(), renamed: Vec::new() };
+        Self { receiver, reassembly: Reassembly::default(), scratch: Vec::new() }
     }
 
     #[inline]
@@ -51,7 +51,7 @@ impl FromInfiniband {
         }
         let message = self.reassembly.push(&packet, |reason, records| tally.skip(reason, records));
         let Some(message) = message else { return Ok(()) };
-        match self.port.message(&packet, message.payload, |frame| sink.delivered(time, frame)) {
+        match self.receiver.message(&packet, message.payload, |frame| sink.delivered(time, frame)) {
             Ok(()) => {
                 tally.converted += message.packets;
                 tally.written += 1;
@@ -71,14 +71,14 @@ impl FromInfiniband {
         if ENCAPSULATION_LEN + bare.packet.len() > REASSEMBLED_MTU.bytes() {
             return Err(DropReason::TooBig.into());
         }
-        let parties = Parties::of(&bare)?;
-        let ends = self.port.nodes.of_bare(&parties);
+        let addresses = PacketAddresses::of(&bare)?;
+        let ends = self.receiver.nodes.of_bare(&addresses);
         let [high, low] = bare.ether_type.0.to_be_bytes();
         self.scratch.clear();
         self.scratch.extend_from_slice(&[high, low, 0, 0]);
         self.scratch.extend_from_slice(bare.packet);
         let deliver = |frame: &[u8]| sink.delivered(time, frame);
-        self.port.receive(None, &ends, &parties, &self.scratch, deliver)?;
+        self.receiver.receive(None, &ends, &addresses, &self.scratch, deliver)?;
         tally.converted += 1;
         tally.written += 1;
         Ok(())
@@ -89,7 +89,7 @@ impl FromInfiniband {
     }
 }
 
-impl Port {
+impl Receiver {
     /// `last` is the packet that completed it.
     #[inline]
     fn message(
@@ -100,9 +100,9 @@ impl Port {
     ) -> Result<(), Skip> {
         // Nothing in the headers marks IPoIB, so other protocols are told by their first bytes.
         let bare = Bare::encapsulated(payload).ok().filter(Bare::is_plausible_ipoib);
-        let parties = Parties::of(&bare.ok_or(Skip::NOT_IP)?)?;
-        let ends = self.nodes.of_packet(last, &parties);
-        self.receive(Some(last.envelope.pkey.as_full_member()), &ends, &parties, payload, deliver)
+        let addresses = PacketAddresses::of(&bare.ok_or(Skip::NOT_IP)?)?;
+        let ends = self.nodes.of_packet(last, &addresses);
+        self.receive(Some(last.envelope.pkey.as_full_member()), &ends, &addresses, payload, deliver)
     }
 
     #[inline]
@@ -110,18 +110,18 @@ impl Port {
         &mut self,
         pkey: Option<PKey>,
         ends: &Ends,
-        parties: &Parties<LinkAddress>,
+        addresses: &PacketAddresses<LinkAddress>,
         payload: &[u8],
         deliver: impl FnOnce(&[u8]),
     ) -> Result<(), Skip> {
-        let said = [parties.sender, parties.other];
+        let said = [addresses.sender, addresses.other];
         if said.iter().flatten().all(|&(_, said)| same_interface(self.nodes.name_of(said), said)) {
-            self.rig.inject(pkey, ends, payload)?;
+            self.offline.inject(pkey, ends, payload)?;
         } else {
             self.rename(payload)?;
-            self.rig.inject(pkey, ends, &self.renamed)?;
+            self.offline.inject(pkey, ends, &self.renamed)?;
         }
-        self.rig.receive(deliver)
+        self.offline.receive(deliver)
     }
 
     /// Copies an ARP or ND payload, with each node under the stand-in that it has had so far.

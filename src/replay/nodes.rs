@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use ipoib_netstack::{Gid, Guid, Lid, LinkAddress, PKey, Qpn};
 
-use super::parties::{Binding, Parties};
+use super::addresses::{Binding, PacketAddresses};
 use super::recent::Recent;
 use crate::capture::infiniband::{Packet, Part};
 
@@ -19,7 +19,7 @@ const CONNECTED_MODE: u8 = 0x80;
 const UNKNOWN_QPN: Qpn = Qpn::new(0);
 
 type Name = LinkAddress;
-type Port = (PKey, Lid);
+type PartitionPort = (PKey, Lid);
 
 #[derive(Clone, Copy)]
 struct Node {
@@ -37,14 +37,18 @@ pub(super) struct Ends {
 #[derive(Default)]
 pub(super) struct Nodes {
     by_address: Recent<(Qpn, Gid), Name>,
-    by_queue: Recent<(Port, Qpn), Node>,
+    by_queue: Recent<(PartitionPort, Qpn), Node>,
     by_ip: Recent<IpAddr, Node>,
     /// The datagram queue pair of the interface that a port's connections belong to.
-    connected: Recent<Port, Qpn>,
+    connected: Recent<PartitionPort, Qpn>,
 }
 
 impl Nodes {
-    pub fn of_packet(&mut self, packet: &Packet<'_>, parties: &Parties<LinkAddress>) -> Ends {
+    pub fn of_packet(
+        &mut self,
+        packet: &Packet<'_>,
+        addresses: &PacketAddresses<LinkAddress>,
+    ) -> Ends {
         let envelope = &packet.envelope;
         let pkey = envelope.pkey.as_full_member();
         let is_datagram = packet.part == Part::Datagram;
@@ -52,28 +56,29 @@ impl Nodes {
             (pkey, envelope.source_lid),
             is_datagram.then_some(envelope.source_qpn),
             envelope.grh.map(|grh| grh.source),
-            parties.sender,
+            addresses.sender,
         );
         let destination = (envelope.destination_qpn != Qpn::MULTICAST).then(|| {
             self.end(
                 (pkey, envelope.destination_lid),
                 is_datagram.then_some(envelope.destination_qpn),
                 envelope.grh.map(|grh| grh.route.gid),
-                parties.other.filter(|&(ip, _)| Some(ip) == parties.destination),
+                addresses.other.filter(|&(ip, _)| Some(ip) == addresses.destination),
             )
         });
         Ends { source, destination }
     }
 
-    pub fn of_bare(&mut self, parties: &Parties<LinkAddress>) -> Ends {
-        let [sender, _] = [parties.sender, parties.other].map(|binding| Some(self.bind(binding?)));
+    pub fn of_bare(&mut self, addresses: &PacketAddresses<LinkAddress>) -> Ends {
+        let [sender, _] =
+            [addresses.sender, addresses.other].map(|binding| Some(self.bind(binding?)));
         let mut find = |ip| {
             let node = self.by_ip.get(ip).unwrap_or(Node { name: stand_in_for(ip), gid: None });
             self.by_ip.insert(ip, node);
             node.name
         };
-        let source = sender.unwrap_or_else(|| find(parties.source));
-        Ends { source, destination: parties.destination.map(find) }
+        let source = sender.unwrap_or_else(|| find(addresses.source));
+        Ends { source, destination: addresses.destination.map(find) }
     }
 
     /// The name of a link address that a packet mentions.
@@ -85,7 +90,7 @@ impl Nodes {
     #[inline]
     fn end(
         &mut self,
-        port: Port,
+        port: PartitionPort,
         qpn: Option<Qpn>,
         gid: Option<Gid>,
         said: Option<Binding<LinkAddress>>,

@@ -17,7 +17,7 @@ use super::events::Events;
 use super::queue_pair::Address;
 use super::queues::Queues;
 use super::shared::Shared;
-use super::umad::{Route, Umad};
+use super::umad::{SaAddress, Umad};
 use super::{discover, errors};
 use crate::{Error, ErrorKind, PoolMemory};
 
@@ -87,13 +87,13 @@ impl VerbsPort {
             .map_err(|error| errors::failure("watch the adapter's descriptors", &error.into()))
     }
 
-    fn route(&mut self) -> Route {
+    fn sa_address(&mut self) -> SaAddress {
         if self.management_pkey_index.is_none() {
             self.management_pkey_index = self.find_default_partition();
         }
         let mut gid = self.attributes.info.gid.octets();
         gid[8..].copy_from_slice(&SA_GUID.to_be_bytes());
-        Route {
+        SaAddress {
             service_level: self.attributes.sm_service_level,
             pkey_index: self.management_pkey_index.unwrap_or(0),
             gid: self.attributes.needs_grh.then_some(Gid::new(gid)),
@@ -277,8 +277,8 @@ unsafe impl Adapter for VerbsPort {
 
 impl Management for VerbsPort {
     fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]) {
-        let route = self.route();
-        if let Err(error) = self.umad.send(to, route, mad) {
+        let address = self.sa_address();
+        if let Err(error) = self.umad.send(to, address, mad) {
             log::debug!("a request to the subnet administrator at LID {to} was not sent: {error}");
         }
     }

@@ -73,7 +73,7 @@ struct Packet {
 
 /// What it takes, besides a LID, to reach the subnet administrator.
 #[derive(Clone, Copy)]
-pub(super) struct Route {
+pub(super) struct SaAddress {
     pub(super) service_level: u8,
     pub(super) pkey_index: u16,
     /// Set if the port needs a GRH on every packet.
@@ -117,15 +117,15 @@ impl Umad {
         Ok(umad)
     }
 
-    pub(super) fn send(&mut self, to: Lid, route: Route, mad: &[u8; MAD_LEN]) -> io::Result<()> {
+    pub(super) fn send(&mut self, to: Lid, sa: SaAddress, mad: &[u8; MAD_LEN]) -> io::Result<()> {
         let header = Header {
             qpn: Qpn::MANAGEMENT.get().to_be_bytes(),
             qkey: QKey::MANAGEMENT.get().to_be_bytes(),
             lid: to.get().to_be_bytes(),
-            service_level: route.service_level,
-            has_grh: route.gid.is_some().into(),
-            gid: route.gid.unwrap_or_default().octets(),
-            pkey_index: route.pkey_index,
+            service_level: sa.service_level,
+            has_grh: sa.gid.is_some().into(),
+            gid: sa.gid.unwrap_or_default().octets(),
+            pkey_index: sa.pkey_index,
             ..Header::default()
         };
         let mut packet = Packet { header, mad: *mad };

@@ -10,14 +10,14 @@ use ipoib_netstack::internal::wire::datagram::Envelope;
 use ipoib_netstack::{Mtu, PKey, Qpn};
 use smoltcp::time::Duration;
 
-pub type LocalRig = Harness<'static, LocalPort>;
+pub type LocalHarness = Harness<'static, LocalPort>;
 
-pub fn harness(port: LocalPort) -> (LocalRig, PortId) {
+pub fn harness(port: LocalPort) -> (LocalHarness, PortId) {
     let id = port.id();
     (Harness::new(port, || ()).unwrap(), id)
 }
 
-fn looped(config: PortConfig) -> (Fabric, LocalRig, PortId, Endpoints) {
+fn looped(config: PortConfig) -> (Fabric, LocalHarness, PortId, Endpoints) {
     let fabric = Fabric::new(1);
     let (mut harness, id) = harness(fabric.add_port(config));
     let route = harness.loopback().unwrap();
@@ -26,7 +26,7 @@ fn looped(config: PortConfig) -> (Fabric, LocalRig, PortId, Endpoints) {
 }
 
 /// Two ports, and a route from the first to the second.
-fn pair(fabric: &Fabric, keys: [u16; 2]) -> (LocalRig, LocalRig, Endpoints) {
+fn pair(fabric: &Fabric, keys: [u16; 2]) -> (LocalHarness, LocalHarness, Endpoints) {
     let config = |key| PortConfig { pkeys: vec![PKey::new(key)], ..PortConfig::default() };
     let [(mut a, _), (mut b, _)] = keys.map(|key| harness(fabric.add_port(config(key))));
     let (from, to) = (a.open_queue(0, 0).unwrap(), b.open_queue(0, 0).unwrap());
@@ -35,7 +35,7 @@ fn pair(fabric: &Fabric, keys: [u16; 2]) -> (LocalRig, LocalRig, Endpoints) {
     (a, b, route)
 }
 
-fn assert_refused(alter: impl Fn(&LocalRig, Buffer) -> Buffer) {
+fn assert_refused(alter: impl Fn(&LocalHarness, Buffer) -> Buffer) {
     for addressing in [Addressing::Wide, Addressing::Bits32, Addressing::ScatteredIommu] {
         let mut config = PortConfig::default();
         config.faults.addressing = addressing;

@@ -1,13 +1,13 @@
 //! The in-process subnet administrator answers as OpenSM does.
 #![allow(unsafe_code)]
 
-use ipoib::soft::{Fabric, Partition, PortConfig, SaState};
+use ipoib::soft::{Fabric, PartitionConfig, PortConfig, SaState};
 use ipoib_netstack::adapter::{Adapter, Event};
 use ipoib_netstack::internal::harness::QKEY;
 use ipoib_netstack::internal::wire::mad::{MemberRecord, Method, PathRecord, Record, mask};
 use ipoib_netstack::{Gid, Lid, Mtu, PKey, Qpn, Rate};
 
-use crate::adapter::{LocalRig, harness};
+use crate::adapter::{LocalHarness, harness};
 
 const BROADCAST: Gid = Gid::broadcast(PKey::DEFAULT);
 
@@ -15,17 +15,17 @@ fn group(last: u8) -> Gid {
     Gid::for_ip_group([239, 0, 0, last].into(), PKey::DEFAULT)
 }
 
-fn port(fabric: &Fabric) -> LocalRig {
+fn port(fabric: &Fabric) -> LocalHarness {
     harness(fabric.add_port(PortConfig::default())).0
 }
 
-fn port_with_key(fabric: &Fabric, key: u16) -> LocalRig {
+fn port_with_key(fabric: &Fabric, key: u16) -> LocalHarness {
     harness(fabric.add_port(PortConfig { pkeys: vec![PKey::new(key)], ..PortConfig::default() })).0
 }
 
 /// The record, or the status.
 fn ask(
-    harness: &mut LocalRig,
+    harness: &mut LocalHarness,
     method: Method,
     mask: u64,
     gid: Gid,
@@ -43,7 +43,7 @@ fn ask(
     }
 }
 
-fn join(harness: &mut LocalRig, gid: Gid, join_state: u8) -> Result<MemberRecord, u16> {
+fn join(harness: &mut LocalHarness, gid: Gid, join_state: u8) -> Result<MemberRecord, u16> {
     let is_broadcast = gid.octets()[12..] == [0xff; 4];
     ask(
         harness,
@@ -54,7 +54,7 @@ fn join(harness: &mut LocalRig, gid: Gid, join_state: u8) -> Result<MemberRecord
     )
 }
 
-fn path(harness: &mut LocalRig, to: Gid, pkey: u16) -> Result<Lid, u16> {
+fn path(harness: &mut LocalHarness, to: Gid, pkey: u16) -> Result<Lid, u16> {
     let mut query =
         PathRecord { source_gid: harness.port.gid, pkey: PKey::new(pkey), ..Default::default() };
     query.path.route.gid = to;
@@ -65,7 +65,7 @@ fn path(harness: &mut LocalRig, to: Gid, pkey: u16) -> Result<Lid, u16> {
     }
 }
 
-fn events(harness: &mut LocalRig) -> Vec<Event> {
+fn events(harness: &mut LocalHarness) -> Vec<Event> {
     // SAFETY: the adapter stays.
     std::iter::from_fn(|| unsafe { harness.adapter_mut() }.poll_event()).collect()
 }
@@ -84,7 +84,7 @@ fn a_broadcast_join_needs_the_group_the_key_the_mtu_and_the_rate() {
     let gid = Gid::broadcast(pkey);
     assert_eq!(join(&mut member, gid, 1), Err(0x0600));
     assert_eq!(ask(&mut member, Method::Get, mask::GROUP_BY_MGID, gid, 0), Err(0x0300));
-    fabric.add_partition(Partition::new(pkey));
+    fabric.add_partition(PartitionConfig::new(pkey));
     assert!(join(&mut member, gid, 1).is_ok());
     assert_eq!(join(&mut port(&fabric), gid, 1), Err(0x0200));
 
@@ -114,14 +114,14 @@ fn a_ports_users_share_one_record_so_one_leave_cuts_off_both() {
     let fabric = Fabric::new(1);
     let (mut sender, mut first) = (port(&fabric), port(&fabric));
     let (mut second, _) = harness(fabric.add_adapter(first.adapter().id()));
-    let way = join(&mut first, BROADCAST, 1).unwrap().path;
+    let group = join(&mut first, BROADCAST, 1).unwrap().path;
     assert_eq!(join(&mut second, BROADCAST, 4).unwrap().join_state, 5);
     let queue = first.open_queue(0, 0).unwrap();
     assert_ne!(queue, second.open_queue(0, 0).unwrap());
-    first.attach(queue, &way).unwrap();
+    first.attach(queue, &group).unwrap();
     first.fill_receives().unwrap();
     let from = sender.open_queue(0, 0).unwrap();
-    let route = sender.route(from, &way, Qpn::MULTICAST).unwrap();
+    let route = sender.route(from, &group, Qpn::MULTICAST).unwrap();
 
     sender.send_and_wait(&route, b"heard").unwrap();
     first.expect(b"heard").unwrap();

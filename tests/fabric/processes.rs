@@ -8,19 +8,19 @@ use std::{env, io, thread};
 
 use ipoib::PoolMemory;
 use ipoib::soft::{Random, SharedPort};
-use ipoib_netstack::adapter::Path as Way;
+use ipoib_netstack::adapter::Path as FabricPath;
 use ipoib_netstack::internal::harness::Endpoints;
 use ipoib_netstack::{Gid, Guid, Qpn};
 use rustix::process::{Pid, Signal, Uid, geteuid, kill_process};
 
-use crate::shared::{SharedRig, arm, is_readable_within, node, route};
+use crate::shared::{SharedHarness, arm, is_readable_within, node, route};
 
 const DIRECTORY: &str = "IPOIB_TEST_ECHO_DIR";
 const GUID: &str = "IPOIB_TEST_ECHO_GUID";
 const USER: &str = "IPOIB_TEST_ECHO_USER";
 const LIMIT: Duration = Duration::from_secs(60);
 
-fn open(directory: &Path, guid: Option<Guid>) -> (SharedRig, Qpn) {
+fn open(directory: &Path, guid: Option<Guid>) -> (SharedHarness, Qpn) {
     node(SharedPort::open_in(directory, "test", guid, &PoolMemory::Heap).unwrap())
 }
 
@@ -43,9 +43,9 @@ fn echo() {
         while let Some(datagram) = harness.arrived.pop_front() {
             let datagram = datagram.unwrap();
             let route = *back.get_or_insert_with(|| {
-                let mut way = Way::default();
-                way.lid = datagram.received.source_lid;
-                harness.route(queue, &way, datagram.received.source_qpn).unwrap()
+                let mut path = FabricPath::default();
+                path.lid = datagram.received.source_lid;
+                harness.route(queue, &path, datagram.received.source_qpn).unwrap()
             });
             harness.send_and_wait(&route, &datagram.payload).unwrap();
         }
@@ -69,7 +69,7 @@ struct Echo {
 }
 
 impl Echo {
-    fn start(us: &mut (SharedRig, Qpn), directory: &Path, guid: u64, wrapper: &[&str]) -> Self {
+    fn start(us: &mut (SharedHarness, Qpn), directory: &Path, guid: u64, wrapper: &[&str]) -> Self {
         let mut process = Command::new("env")
             .args(wrapper)
             .arg(env::current_exe().unwrap())
@@ -107,10 +107,10 @@ fn payload(tag: u64, number: u64) -> Vec<u8> {
 /// Keeps `steady` a window full, which no ring overflows with, and floods `victim`, until `is_done`.
 /// Whatever comes back must be intact and in order.
 fn load(
-    harness: &mut SharedRig,
+    harness: &mut SharedHarness,
     steady: &mut Echo,
     mut victim: Option<&mut Echo>,
-    is_done: impl Fn(&SharedRig, &Echo, Option<&Echo>) -> bool,
+    is_done: impl Fn(&SharedHarness, &Echo, Option<&Echo>) -> bool,
 ) {
     let start = Instant::now();
     while !is_done(harness, steady, victim.as_deref()) {
@@ -140,7 +140,13 @@ fn load(
 }
 
 /// Runs until `steady`, and `victim` if `both`, have echoed this many datagrams sent from now on.
-fn exchange(harness: &mut SharedRig, steady: &mut Echo, victim: &mut Echo, count: u64, both: bool) {
+fn exchange(
+    harness: &mut SharedHarness,
+    steady: &mut Echo,
+    victim: &mut Echo,
+    count: u64,
+    both: bool,
+) {
     let goals = (steady.sent + count, if both { victim.sent + count } else { 0 });
     load(harness, steady, Some(victim), |_, steady, victim| {
         steady.heard >= goals.0 && victim.is_some_and(|victim| victim.heard >= goals.1)

@@ -15,7 +15,7 @@ use ipoib_netstack::{Gid, Guid, Lid, Mtu, PKey, Qpn};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::{TempDir, tempdir};
 
-pub type SharedRig = Harness<'static, SharedPort>;
+pub type SharedHarness = Harness<'static, SharedPort>;
 
 fn open(directory: &TempDir, name: &str, guid: Option<u64>) -> Result<SharedPort, Error> {
     SharedPort::open_in(directory.path(), name, guid.map(Guid::new), &PoolMemory::Heap)
@@ -32,7 +32,7 @@ fn pause_and<T>(value: T) -> T {
     value
 }
 
-pub fn node(port: SharedPort) -> (SharedRig, Qpn) {
+pub fn node(port: SharedPort) -> (SharedHarness, Qpn) {
     let mut harness = Harness::new(port, || pause_and(())).unwrap();
     let queue = harness.open_queue(0, 0).unwrap();
     harness.fill_receives().unwrap();
@@ -40,7 +40,7 @@ pub fn node(port: SharedPort) -> (SharedRig, Qpn) {
 }
 
 /// Asks for a path, as a link would.
-pub fn route(from: &mut (SharedRig, Qpn), gid: Gid, remote_qpn: Qpn) -> Option<Endpoints> {
+pub fn route(from: &mut (SharedHarness, Qpn), gid: Gid, remote_qpn: Qpn) -> Option<Endpoints> {
     let (harness, queue) = from;
     let mut query =
         PathRecord { source_gid: harness.port.gid, pkey: PKey::DEFAULT, ..Default::default() };
@@ -50,15 +50,15 @@ pub fn route(from: &mut (SharedRig, Qpn), gid: Gid, remote_qpn: Qpn) -> Option<E
     (answer.status == Status::OK).then(|| harness.route(*queue, &record.path, remote_qpn).unwrap())
 }
 
-fn route_to(from: &mut (SharedRig, Qpn), to: &(SharedRig, Qpn)) -> Endpoints {
+fn route_to(from: &mut (SharedHarness, Qpn), to: &(SharedHarness, Qpn)) -> Endpoints {
     route(from, to.0.port.gid, to.1).unwrap()
 }
 
-fn nodes<const N: usize>(directory: &TempDir) -> [(SharedRig, Qpn); N] {
+fn nodes<const N: usize>(directory: &TempDir) -> [(SharedHarness, Qpn); N] {
     std::array::from_fn(|_| node(open(directory, "test", None).unwrap()))
 }
 
-fn join_broadcast(harness: &mut SharedRig, pkey: PKey) -> MemberRecord {
+fn join_broadcast(harness: &mut SharedHarness, pkey: PKey) -> MemberRecord {
     let mut record =
         MemberRecord { port_gid: harness.port.gid, pkey, join_state: 1, ..Default::default() };
     record.path.route.gid = Gid::broadcast(pkey);
@@ -69,19 +69,19 @@ fn join_broadcast(harness: &mut SharedRig, pkey: PKey) -> MemberRecord {
 }
 
 /// Arms and polls, as before a sleep, and returns how many completions there were.
-pub fn arm(harness: &mut SharedRig) -> usize {
+pub fn arm(harness: &mut SharedHarness) -> usize {
     // SAFETY: the adapter stays.
     unsafe { harness.adapter_mut() }.arm();
     harness.poll().unwrap()
 }
 
-pub fn is_readable_within(harness: &SharedRig, milliseconds: u64) -> bool {
+pub fn is_readable_within(harness: &SharedHarness, milliseconds: u64) -> bool {
     let timeout = Timespec::try_from(Duration::from_millis(milliseconds)).unwrap();
     poll(&mut [PollFd::new(harness.adapter(), PollFlags::IN)], Some(&timeout)) == Ok(1)
 }
 
 /// Sends until the ring holds a send back, and returns how many were posted.
-fn fill_ring(harness: &mut SharedRig, route: &Endpoints) -> u32 {
+fn fill_ring(harness: &mut SharedHarness, route: &Endpoints) -> u32 {
     for count in 1u32.. {
         harness.send(route, &count.to_be_bytes().repeat(512)).unwrap();
         harness.poll().unwrap();
@@ -293,8 +293,8 @@ fn a_sleeping_sender_gives_up_on_a_stalled_peer_until_it_reads_again() {
 fn what_a_port_sent_before_it_closed_still_arrives() {
     let directory = tempdir().unwrap();
     let [mut a, mut b] = nodes(&directory);
-    let (way, gid) = (route_to(&mut b, &a), b.0.port.gid);
-    b.0.send_and_wait(&way, b"farewell").unwrap();
+    let (to_a, gid) = (route_to(&mut b, &a), b.0.port.gid);
+    b.0.send_and_wait(&to_a, b"farewell").unwrap();
     drop(b);
     eventually(|| route(&mut a, gid, Qpn::default()).is_none().then_some(()));
     a.0.expect(b"farewell").unwrap();

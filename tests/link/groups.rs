@@ -1,6 +1,6 @@
 //! IP multicast.
 
-use ipoib::soft::Partition;
+use ipoib::soft::PartitionConfig;
 use ipoib_netstack::report::Resolution;
 use ipoib_netstack::{DropReason, Gid, PKey, QKey};
 
@@ -127,7 +127,7 @@ fn a_full_group_table_gives_up_senders_first_and_then_counts() {
 fn a_group_made_with_an_outdated_qkey_ends_and_is_made_anew() {
     let mut net = Net::of(2);
     let qkey = QKey::new(0x1234);
-    net.fabric.add_partition(Partition { qkey, ..Partition::new(PKey::DEFAULT) });
+    net.fabric.add_partition(PartitionConfig { qkey, ..PartitionConfig::new(PKey::DEFAULT) });
     net.send(1, &report(net.mac(1), "239.1.2.3", true));
     assert_ne!(net.fabric.group(mgid("239.1.2.3")).unwrap().qkey, qkey);
     net.run(seconds(70));

@@ -1,6 +1,6 @@
 //! The way up: the port, the P_Key and the broadcast group.
 
-use ipoib::soft::{Partition, PortConfig, SaState};
+use ipoib::soft::{PartitionConfig, PortConfig, SaState};
 use ipoib_netstack::adapter::PortState;
 use ipoib_netstack::report::Resolution;
 use ipoib_netstack::{DownReason, DropReason, Mtu, PKey, QKey, Rate, Vlan};
@@ -27,7 +27,7 @@ fn case_13_a_partition_without_its_group_waits_for_it() {
     net.run(seconds(60));
     assert_says(&net.down_reason(0), &["ff12:401b:8123::ffff:ffff", "`ipoib` flag"]);
     assert!(net.fabric.take_sa_requests().len() < 15);
-    net.fabric.add_partition(Partition::new(BLUE));
+    net.fabric.add_partition(PartitionConfig::new(BLUE));
     net.run(seconds(8));
     assert!(net.is_up(0));
 }
@@ -36,10 +36,10 @@ fn case_13_a_partition_without_its_group_waits_for_it() {
 fn case_14_a_port_that_is_too_small_or_slow_shows_both_values() {
     let mut net = Net::empty();
     let rate = Rate::from_megabits(40_000).unwrap();
-    net.fabric.add_partition(Partition {
+    net.fabric.add_partition(PartitionConfig {
         mtu: Mtu::BYTES_4096,
         rate,
-        ..Partition::new(PKey::DEFAULT)
+        ..PartitionConfig::new(PKey::DEFAULT)
     });
     net.add_on(PortConfig { mtu: Mtu::BYTES_2048, ..PortConfig::default() }, config(|_| ()));
     net.add_on(PortConfig { rate: Rate::from_code(2), ..PortConfig::default() }, config(|_| ()));
@@ -52,7 +52,7 @@ fn case_14_a_port_that_is_too_small_or_slow_shows_both_values() {
 #[test]
 fn case_15_a_missing_pkey_causes_no_sa_traffic() {
     let mut net = Net::empty();
-    net.fabric.add_partition(Partition::new(BLUE));
+    net.fabric.add_partition(PartitionConfig::new(BLUE));
     net.add(config(|config| config.pkey = Some(BLUE)));
     net.run(seconds(30));
     assert_eq!(net.down_reason(0), DownReason::PKeyMissing(BLUE));
@@ -65,7 +65,7 @@ fn case_15_a_missing_pkey_causes_no_sa_traffic() {
 #[test]
 fn case_16_limited_members_reach_only_full_ones() {
     let mut net = Net::empty();
-    net.fabric.add_partition(Partition::new(BLUE));
+    net.fabric.add_partition(PartitionConfig::new(BLUE));
     for (table, given) in [(0x0123, 0x0123), (0x0123, 0x8123), (0x8123, 0x0123)] {
         net.add_on(
             member_of(&[0xffff, table]),
@@ -138,10 +138,10 @@ fn a_new_qkey_and_mtu_are_adopted_and_the_new_queue_pair_is_announced() {
     net.run(seconds(5));
     net.forget();
     let qkey = QKey::new(0x1234);
-    net.fabric.add_partition(Partition {
+    net.fabric.add_partition(PartitionConfig {
         qkey,
         mtu: Mtu::BYTES_4096,
-        ..Partition::new(PKey::DEFAULT)
+        ..PartitionConfig::new(PKey::DEFAULT)
     });
     net.fabric.restart_sm();
     net.run(seconds(3));
@@ -156,7 +156,10 @@ fn a_new_qkey_and_mtu_are_adopted_and_the_new_queue_pair_is_announced() {
 #[test]
 fn slots_that_are_too_small_for_the_group_keep_the_link_down() {
     let mut net = Net::empty();
-    net.fabric.add_partition(Partition { mtu: Mtu::BYTES_4096, ..Partition::new(PKey::DEFAULT) });
+    net.fabric.add_partition(PartitionConfig {
+        mtu: Mtu::BYTES_4096,
+        ..PartitionConfig::new(PKey::DEFAULT)
+    });
     net.add(ipoib_netstack::Config::smallest());
     assert_eq!(net.down_reason(0), DownReason::SlotsTooSmall(Mtu::BYTES_4096));
 }
@@ -164,7 +167,8 @@ fn slots_that_are_too_small_for_the_group_keep_the_link_down() {
 #[test]
 fn a_vlan_has_a_partition_to_itself() {
     let mut net = Net::empty();
-    net.fabric.add_partition(Partition { mtu: Mtu::BYTES_4096, ..Partition::new(BLUE) });
+    net.fabric
+        .add_partition(PartitionConfig { mtu: Mtu::BYTES_4096, ..PartitionConfig::new(BLUE) });
     let vlan = Vlan::new(100, BLUE).unwrap();
     net.add_on(member_of(&[0xffff, 0x8123]), config(|config| config.vlans = vec![vlan]));
     net.add(config(|_| ()));

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use ipoib::soft::Partition;
+use ipoib::soft::PartitionConfig;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::translate::coalesce::Merging;
 use ipoib_netstack::internal::wire::virtio::Offload;
@@ -23,7 +23,8 @@ fn udp_of(len: usize, v4: bool) -> Vec<u8> {
 fn case_21_the_group_sets_the_mtu_whatever_the_port_could_do() {
     for (group, mtu) in [(Mtu::BYTES_2048, 2044), (Mtu::BYTES_4096, 4092)] {
         let mut net = Net::empty();
-        net.fabric.add_partition(Partition { mtu: group, ..Partition::new(PKey::DEFAULT) });
+        net.fabric
+            .add_partition(PartitionConfig { mtu: group, ..PartitionConfig::new(PKey::DEFAULT) });
         (0..2).for_each(|_| _ = net.add(config(|_| ())));
         assert_eq!((net.link(0).port().mtu, net.link(0).mtu()), (Mtu::BYTES_4096, mtu));
         let peer = net.introduce(0, 1);

@@ -1,6 +1,6 @@
 //! Everything that a storm can do, and how it ends.
 
-use ipoib::soft::{Addressing, Faults, Impairments, Impossible, Partition, SaState};
+use ipoib::soft::{Addressing, Faults, Impairments, Impossible, PartitionConfig, SaState};
 use ipoib_netstack::adapter::{PortState, WorkError};
 use ipoib_netstack::{Gid, Mtu, PKey, QKey, Rate};
 use smoltcp::time::Duration;
@@ -49,7 +49,7 @@ pub const ALL: &[(&str, Fault)] = &[
         let qkey = QKey::new(world.pick([0x0b1b, 0x1234, 0x8001_0b1b]));
         let mtu = Mtu::from_code(world.pick([3, 4, 4, 5])).unwrap();
         let rate = Rate::from_megabits(world.pick([10_000, 40_000, 400_000])).unwrap();
-        world.fabric.add_partition(Partition { pkey, qkey, mtu, rate });
+        world.fabric.add_partition(PartitionConfig { pkey, qkey, mtu, rate });
         if world.random.chance(50) {
             world.fabric.restart_sm();
         }
@@ -148,7 +148,7 @@ pub fn end_all(world: &mut World<'_>) {
         let is_usable =
             |mtu, rate: Rate| mtu == Some(Mtu::BYTES_2048) && rate.megabits() <= Some(100_000);
         if !group.is_some_and(|group| is_usable(group.mtu, group.path.rate)) {
-            fabric.add_partition(Partition::new(pkey));
+            fabric.add_partition(PartitionConfig::new(pkey));
         }
     }
     for node in &mut world.nodes {

@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
-use ipoib::soft::{Fabric, Partition, PortConfig, Random};
+use ipoib::soft::{Fabric, PartitionConfig, PortConfig, Random};
 use ipoib_netstack::report::Resolution;
 use ipoib_netstack::{Config, MacAddress, Mtu, PKey, Vlan};
 use smoltcp::time::{Duration, Instant};
@@ -86,7 +86,7 @@ impl<'a> World<'a> {
             (envelope.source_qpn, envelope.destination_lid, head)
                 .hash(&mut *hasher.lock().unwrap());
         });
-        PARTITIONS.iter().for_each(|&(_, pkey)| fabric.add_partition(Partition::new(pkey)));
+        PARTITIONS.iter().for_each(|&(_, pkey)| fabric.add_partition(PartitionConfig::new(pkey)));
         let mut world = Self {
             fabric,
             random: Random::new(!seed),

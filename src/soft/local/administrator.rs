@@ -19,7 +19,7 @@ const RECEIVING: u8 = join_state::FULL_MEMBER | join_state::NON_MEMBER;
 
 /// A partition with OpenSM's `ipoib` flag, which gives it a broadcast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Partition {
+pub struct PartitionConfig {
     /// Its key. The membership bit does not matter.
     pub pkey: PKey,
     /// The broadcast group's Q_Key.
@@ -30,7 +30,7 @@ pub struct Partition {
     pub rate: Rate,
 }
 
-impl Partition {
+impl PartitionConfig {
     /// With OpenSM's defaults: Q_Key 0x0b1b, MTU 2048 and 10 Gb/s.
     pub fn new(pkey: PKey) -> Self {
         Self { pkey, qkey: sa::DEFAULT_QKEY, mtu: Mtu::BYTES_2048, rate: sa::GROUP_RATE }
@@ -51,7 +51,7 @@ pub(super) struct Administrator {
     pub(super) shares_mlids: bool,
     pub(super) mlid_limit: Option<usize>,
     /// By broadcast GID.
-    partitions: BTreeMap<Gid, Partition>,
+    partitions: BTreeMap<Gid, PartitionConfig>,
     groups: BTreeMap<Gid, Group>,
     /// How many groups use each MLID.
     mlids: BTreeMap<Lid, usize>,
@@ -75,7 +75,7 @@ impl Administrator {
         self.forwarding.range((mlid, 0)..=(mlid, usize::MAX)).map(|(&(_, port), _)| port)
     }
 
-    pub(super) fn add_partition(&mut self, partition: Partition) {
+    pub(super) fn add_partition(&mut self, partition: PartitionConfig) {
         let gid = Gid::broadcast(partition.pkey);
         self.remove_partition(partition.pkey);
         self.partitions.insert(gid, partition);

@@ -20,7 +20,7 @@ const LOG_LEN: usize = 1 << 16;
 
 pub(super) type Tap = Box<dyn FnMut(&Envelope, &[u8]) + Send>;
 
-pub(super) struct Port {
+pub(super) struct PhysicalPort {
     pub(super) attributes: Attributes,
     pub(super) config: PortConfig,
     pub(super) adapters: Vec<PortId>,
@@ -78,7 +78,7 @@ impl Wire for Outbox {
 pub(super) struct Subnet {
     pub(super) now: Instant,
     pub(super) random: Random,
-    pub(super) ports: Vec<Port>,
+    pub(super) ports: Vec<PhysicalPort>,
     pub(super) clients: Vec<Client>,
     pub(super) by_lid: HashMap<Lid, usize>,
     pub(super) by_gid: HashMap<Gid, usize>,
@@ -94,7 +94,7 @@ pub(super) struct Subnet {
     /// What is held back, by when it arrives and a number that keeps the keys apart.
     delayed: BTreeMap<(Instant, u64), (PortId, Cargo)>,
     outbox: Outbox,
-    targets: Vec<usize>,
+    recipients: Vec<usize>,
 }
 
 impl Subnet {
@@ -116,7 +116,7 @@ impl Subnet {
             holds_sends: false,
             delayed: BTreeMap::new(),
             outbox: Outbox::default(),
-            targets: Vec::new(),
+            recipients: Vec::new(),
         }
     }
 
@@ -209,16 +209,16 @@ impl Subnet {
 
     fn forward(&mut self, from: PortId, Packet { envelope, payload }: &Packet) {
         let (home, destination) = (self.client(from).port, envelope.destination_lid);
-        let mut targets = std::mem::take(&mut self.targets);
+        let mut recipients = std::mem::take(&mut self.recipients);
         if destination.is_multicast() {
-            targets.push(home);
-            targets.extend(self.sa.listeners(destination).filter(|&port| port != home));
+            recipients.push(home);
+            recipients.extend(self.sa.listeners(destination).filter(|&port| port != home));
         } else if let Some(&port) = self.by_lid.get(&destination) {
-            targets.push(port);
+            recipients.push(port);
         } else if !self.sa.is_permissive {
             self.client(from).hca.counters.drop_bad_dlid += 1;
         }
-        for port in targets.drain(..) {
+        for port in recipients.drain(..) {
             // Loopback never reaches a cable.
             let Impairments { loss, duplication, reordering, .. } =
                 if port == home { Impairments::default() } else { self.impairments };
@@ -235,7 +235,7 @@ impl Subnet {
                 }
             }
         }
-        self.targets = targets;
+        self.recipients = recipients;
     }
 
     /// Multicast goes to all of a port's adapters; unicast to the one with the queue pair, or else

@@ -27,18 +27,18 @@ const CACHED_TABLE_LEN: usize = 256;
 const SLOTS: usize = 8;
 const MAX_STARTUP_POLLS: usize = 10_000;
 
-pub(super) struct Rig {
+pub(super) struct OfflineLink {
     pub link: Link<LocalPort>,
     fabric: Fabric,
     port: PortId,
     /// Untagged first.
-    partitions: Vec<Partition>,
+    partitions: Vec<JoinedPartition>,
     /// The link's count of requests when the subnet administrator last forgot its groups.
     requests_forgotten: u64,
 }
 
 #[derive(Clone, Copy)]
-struct Partition {
+struct JoinedPartition {
     vlan: Option<u16>,
     /// Of a packet for its broadcast group.
     broadcast: Envelope,
@@ -69,7 +69,7 @@ impl Options {
     }
 }
 
-impl Rig {
+impl OfflineLink {
     pub fn new(options: &Options, from: Side) -> Result<Self, Error> {
         let config = options.config(from);
         let tagged = options.vlans.iter().map(|vlan| vlan.pkey.as_full_member());
@@ -134,7 +134,8 @@ impl Rig {
     #[inline]
     pub fn inject(&mut self, pkey: Option<PKey>, ends: &Ends, payload: &[u8]) -> Result<(), Skip> {
         let tagged = self.partitions[1..].iter().find(|other| Some(other.broadcast.pkey) == pkey);
-        let Partition { vlan, broadcast: mut envelope } = *tagged.unwrap_or(&self.partitions[0]);
+        let JoinedPartition { vlan, broadcast: mut envelope } =
+            *tagged.unwrap_or(&self.partitions[0]);
         let grh = envelope.grh.get_or_insert_default();
         (envelope.source_qpn, grh.source) = (ends.source.qpn, ends.source.gid);
         if let Some(destination) = ends.destination {
@@ -155,7 +156,7 @@ impl Rig {
 }
 
 /// None until all are up.
-fn partitions(link: &Link<LocalPort>) -> Option<Vec<Partition>> {
+fn partitions(link: &Link<LocalPort>) -> Option<Vec<JoinedPartition>> {
     let describe = |partition: ipoib_netstack::report::Partition<'_>| {
         let group = partition.broadcast?;
         let mut grh = Grh::default();
@@ -169,7 +170,7 @@ fn partitions(link: &Link<LocalPort>) -> Option<Vec<Partition>> {
             grh: Some(grh),
             ..Envelope::default()
         };
-        Some(Partition { vlan: partition.vlan, broadcast })
+        Some(JoinedPartition { vlan: partition.vlan, broadcast })
     };
     link.partitions().map(describe).collect()
 }

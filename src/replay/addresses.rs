@@ -42,7 +42,7 @@ impl Address for LinkAddress {
 /// That an IP address is at a link address.
 pub(super) type Binding<A> = (IpAddr, A);
 
-pub(super) struct Parties<A> {
+pub(super) struct PacketAddresses<A> {
     pub source: IpAddr,
     /// None if the packet is for a group or for everybody.
     pub destination: Option<IpAddr>,
@@ -54,17 +54,17 @@ pub(super) struct Parties<A> {
     pub other: Option<Binding<A>>,
 }
 
-impl<A: Address> Parties<A> {
+impl<A: Address> PacketAddresses<A> {
     #[inline]
     pub fn of(bare: &Bare<'_>) -> Result<Self, DropReason> {
-        let mut parties = match bare.ether_type {
+        let mut addresses = match bare.ether_type {
             EtherType::ARP => Self::of_arp(bare.packet)?,
             other => Self::of_ip(other, bare.packet)?,
         };
-        parties.sender.take_if(|(_, address)| !address.is_interface());
-        parties.other.take_if(|(_, address)| !address.is_interface());
-        parties.destination.take_if(|_| bare.is_broadcast);
-        Ok(parties)
+        addresses.sender.take_if(|(_, address)| !address.is_interface());
+        addresses.other.take_if(|(_, address)| !address.is_interface());
+        addresses.destination.take_if(|_| bare.is_broadcast);
+        Ok(addresses)
     }
 
     fn of_arp(packet: &[u8]) -> Result<Self, DropReason> {
@@ -85,15 +85,16 @@ impl<A: Address> Parties<A> {
         let group = Some(ip.destination).filter(IpAddr::is_multicast);
         let is_broadcast = matches!(ip.destination, IpAddr::V4(to) if to.is_broadcast());
         let destination = (group.is_none() && !is_broadcast).then_some(ip.destination);
-        let mut parties = Self { source: ip.source, destination, group, sender: None, other: None };
+        let mut addresses =
+            Self { source: ip.source, destination, group, sender: None, other: None };
         if ip.kind == Kind::Discovery {
             let (summary, [source, target]) = (nd::summary(packet)?, A::in_discovery(packet)?);
             let target = summary.target.map(IpAddr::V6).zip(target);
-            (parties.sender, parties.other) = match summary.message {
+            (addresses.sender, addresses.other) = match summary.message {
                 Message::NeighborAdvertisement => (target, None),
                 _ => (source.map(|address| (ip.source, address)), target),
             };
         }
-        Ok(parties)
+        Ok(addresses)
     }
 }
