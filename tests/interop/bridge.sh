@@ -187,6 +187,9 @@ check another_querier_changes_nothing
 capture_stop
 check the_adapters_saw_no_misuse assert_clean vib0 vib1
 
+check_wire a_guests_arp_crosses wire some 'arp.src.proto_ipv4 == 10.0.0.11'
+check_wire a_guests_nd_crosses wire some 'ipv6.src == fd00::11 && icmpv6.opt.type in {1, 2}'
+check_wire a_guests_dhcp_crosses wire some 'dhcp.type == 1'
 check_wire no_ethernet_address_leaks wire none \
 	'arp.hw.type == 1 || (dhcp.hw.len == 6 && !icmp) || (icmpv6.opt.type in {1, 2} && icmpv6.opt.length != 3)'
 check_wire the_drivers_queries_stay_off_the_fabric wire none \

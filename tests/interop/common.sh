@@ -21,9 +21,10 @@ trap explain_failure ERR
 # --- Results ---
 
 # check NAME [COMMAND...]: runs COMMAND, or else the function NAME, in a subshell
-# that ends at the first failure. The scenario goes on either way.
+# that ends at the first failure. The scenario goes on either way. Only the status
+# $TIMED_OUT marks a failure as a time-out, which a second boot may forgive.
 check() {
-	local name=$1 started=$SECONDS status
+	local name=$1 started=$SECONDS status cause=''
 	(($# == 1)) || shift
 	trap - ERR
 	set +e
@@ -40,7 +41,8 @@ check() {
 	else
 		tail -v -n 5 "$LAB_OUT"/*.driver.log >&2 2>/dev/null || true
 		record_state >"$LAB_OUT/$name.state" 2>&1 || true
-		echo "FAILED $SCENARIO/$name"
+		((status != TIMED_OUT)) || cause=' (timed out)'
+		echo "FAILED $SCENARIO/$name$cause"
 	fi
 }
 
@@ -58,8 +60,8 @@ record_state() {
 }
 
 # check_wire NAME CAPTURE some|none FILTER: afterwards, on the host, tshark must
-# find some packet, or none, in $LAB_OUT/CAPTURE.pcap. Every *.pcap there is also
-# checked for malformed packets and bad checksums.
+# find some packet, or none, in $LAB_OUT/CAPTURE.pcap. Every *.pcap there must also
+# hold IPoIB packets from both ports, and no malformed packet or bad checksum.
 check_wire() { echo "$*" >>"$LAB_OUT/wire-checks"; }
 
 # fails COMMAND...: unlike "!", this ends a check.
@@ -84,7 +86,8 @@ inside() { ip netns exec "$@"; }
 add_namespace() { [[ -e /run/netns/$1 ]] || { ip netns add "$1" && ip -n "$1" link set lo up; }; }
 
 # driver_start NETNS [OPTION...]: runs "ipoib up ib0" there on ${DEVICE:-vib1},
-# logging to NETNS.driver.log.
+# logging to NETNS.driver.log. Its exit leaves a file NETNS.PID.exit, which rules
+# out a second boot unless driver_exits expects that status.
 driver_start() {
 	local netns=$1
 	shift
@@ -96,7 +99,9 @@ driver_start() {
 		ip netns exec "$netns" "$IPOIB" up ib0 --device "${DEVICE:-vib1}" "$@" &
 		echo $! >"/run/$netns.driver.pid"
 		wait $!
-		echo $? >"/run/$netns.driver.status"
+		status=$?
+		echo $status >"$LAB_OUT/$netns.$!.exit"
+		echo $status >"/run/$netns.driver.status"
 	) >>"$LAB_OUT/$netns.driver.log" 2>&1 &
 	disown $!
 	wait_for 10 test -s "/run/$netns.driver.pid"
@@ -111,7 +116,8 @@ driver_pid() { cat "/run/$1.driver.pid"; }
 
 # driver_exits NETNS STATUS [SECONDS]: waits for it to end with that status.
 driver_exits() {
-	wait_for "${3:-20}" test -s "/run/$1.driver.status" && equals "$(<"/run/$1.driver.status")" "$2"
+	wait_for "${3:-20}" test -s "/run/$1.driver.status" && equals "$(<"/run/$1.driver.status")" "$2" &&
+		rm -f "$LAB_OUT/$1.$(<"/run/$1.driver.pid").exit"
 }
 
 # driver_stop NETNS: SIGTERM must end it with status 0.

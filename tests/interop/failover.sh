@@ -95,11 +95,17 @@ start_keepalived ours 200
 all_served_by ours other moves_back
 
 kill -KILL "$(driver_pid ours)"
+driver_exits ours 137
 all_served_by other ours moves_when_the_master_dies
 
 capture_stop
 check the_adapters_saw_no_misuse assert_clean vib0 vib1
 
+check_wire ipv4_advertisements_cross wire some 'vrrp && ip'
+check_wire ipv6_advertisements_cross wire some 'vrrp && ipv6'
+check_wire the_virtual_mac_is_announced_by_arp wire some "arp.src.proto_ipv4 == ${VIRTUAL[3]}"
+check_wire the_virtual_mac_is_announced_by_nd wire some \
+	"icmpv6.nd.na.target_address == ${VIRTUAL[4]} && icmpv6.opt.type == 2"
 check_wire advertisements_use_their_groups wire none \
 	'vrrp && !(infiniband.grh.dgid in {ff12:401b:ffff::12, ff12:601b:ffff::12})'
 check_wire no_ethernet_address_leaks wire none \

@@ -28,7 +28,11 @@ configure_guest() {
 }
 
 # all_answer NETNS ADDRESS...: each answers one of twenty pings, a second apart.
-all_answer() { inside "$1" fping --unreach --retry 20 --timeout 1000 --backoff 1 "${@:2}" >&2; }
+# fping's status is 1 when the time ran out, and greater for an error.
+all_answer() {
+	inside "$1" fping --unreach --retry 20 --timeout 1000 --backoff 1 "${@:2}" >&2 ||
+		return $(($? == 1 ? TIMED_OUT : 1))
+}
 
 # address_of NETNS INTERFACE PATTERN: the usable address that matches.
 address_of() {

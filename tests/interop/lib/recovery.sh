@@ -118,7 +118,7 @@ stops_in_time() {
 	exec {never}<&-
 	echo "  $1 stopped after $elapsed_ms ms"
 	driver_exits "$1" 0
-	((elapsed_ms <= 2000))
+	((elapsed_ms <= 2000)) || return "$TIMED_OUT"
 }
 
 # restart_sm [OPENSM_OPTION...]
