@@ -79,6 +79,8 @@ start_other --address 10.0.0.3/24 --address fd00::3/64
 start_ours
 wait_addresses other
 for netns in ours other; do
+	# By default the IPv6 router's macvlan answers ARP for every address of the host, in a race with ib0.
+	set_sysctl $netns net.ipv4.conf.all.arp_ignore=1
 	spawn "name-$netns" $netns socat -U TCP6-LISTEN:7,ipv6only=0,fork,reuseaddr "EXEC:echo $netns"
 done
 capture_start "$LAB_OUT/wire.pcap"
