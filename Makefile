@@ -14,7 +14,9 @@ TEST_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 procps socat tcpdump tshark \
 	dnsmasq-base dhcpcd-base isc-dhcp-client udhcpc
 BENCH_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 jq openvpn procps valgrind vde2
 
-.PHONY: build demo test interop bench deb toolchain
+QUICK_TESTS = embed fabric link replay translate
+
+.PHONY: build demo check lint test interop bench deb toolchain
 
 build: toolchain
 	$(CARGO) build --locked --release
@@ -22,6 +24,16 @@ build: toolchain
 demo: toolchain
 	@scripts/install-packages $(DEMO_PACKAGES)
 	$(CARGO) run --locked --release -- demo
+
+# The quick gate. It leaves out the two slow suites, `cli` and `simulation`, and the doctests.
+check: lint
+	$(CARGO) test --locked --workspace --lib --bins $(QUICK_TESTS:%=--test %)
+
+lint: toolchain
+	@scripts/install-packages git shellcheck
+	$(CARGO) fmt --all --check
+	scripts/lint-shell
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 
 test: toolchain
 	@scripts/install-packages $(TEST_PACKAGES)
