@@ -6,7 +6,8 @@ use etherparse::EtherType;
 use ipoib_netstack::internal::wire::datagram::{ENCAPSULATION_LEN, GRH_LEN};
 use ipoib_netstack::{Gid, LinkAddress, MacAddress, PKey};
 
-use super::{LinkType, Record, Skip, array_at, u16_at, u32_at};
+use super::record::{LinkType, Record, array_at, u16_at, u32_at};
+use super::skip::Skip;
 
 pub(super) const ERF_HEADER_LEN: usize = 16;
 pub(super) const ERF_INFINIBAND: u8 = 21;
@@ -51,7 +52,7 @@ impl<'a> Bare<'a> {
         Ok(Self::new(EtherType(u16_at(payload, 0)?), packet))
     }
 
-    /// Whether the packet starts as its type says. Other protocols than IPoIB hardly ever pass.
+    /// Whether the packet's first bytes fit its EtherType, which tells IPoIB from other protocols.
     pub fn is_plausible_ipoib(&self) -> bool {
         match (self.ether_type, self.packet) {
             (EtherType::IPV4, [first, ..]) => first >> 4 == 4,
@@ -138,7 +139,8 @@ fn erf_time(stamp: [u8; 8], container_time: Duration) -> Duration {
     if stamp == 0 { container_time } else { Duration::new(stamp >> 32, nanos as u32) }
 }
 
-/// Writers put 40 bytes before the IPoIB header, a packet socket 20, and the registry none.
+/// Link type 242. Before the IPoIB header, capture tools put 40 bytes and a Linux packet socket 20,
+/// while tcpdump.org's definition has none. The first offset that looks like IPoIB is taken.
 fn ipoib(bytes: &[u8]) -> Result<Frame<'_>, Skip> {
     let at = |offset: usize| Bare::encapsulated(bytes.get(offset..).unwrap_or_default());
     let is_plausible = |&offset: &usize| at(offset).is_ok_and(|bare| bare.is_plausible_ipoib());

@@ -4,7 +4,8 @@ use crc::{Algorithm, Crc, Table};
 use ipoib_netstack::internal::wire::datagram::{Envelope, GRH_LEN, Grh};
 use ipoib_netstack::{Lid, PKey, QKey, Qpn};
 
-use super::{Skip, array_at, u16_at, u32_at};
+use super::record::{array_at, u16_at, u32_at};
+use super::skip::Skip;
 
 const LRH_LEN: usize = 8;
 const BTH_LEN: usize = 12;

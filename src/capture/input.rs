@@ -1,43 +1,38 @@
 //! The bytes of a capture, decompressed if need be, in a window that moves through them.
+//!
+//! `pcap-parser` has streaming readers of its own, but they drop the cause of an I/O error, need
+//! the whole file header from the first read, and fail on blocks that replay has no use for.
 
-use std::io::{self, Chain, Cursor, Read};
+use std::io::{self, Cursor, Read};
 
 use flate2::read::MultiGzDecoder;
-use pcap_file::Endianness;
 
-use crate::{Error, ErrorKind};
+use super::errors::unreadable;
+use crate::Error;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// The window's first size. It grows to hold the longest record so far.
 const WINDOW_LEN: usize = 256 << 10;
 
-/// The stream, with the bytes that were read to recognise it put back.
-type Rewound<R> = Chain<Cursor<Vec<u8>>, R>;
-
-enum Source<R> {
-    Plain(Rewound<R>),
-    Gzip(Box<MultiGzDecoder<Rewound<R>>>),
-}
-
-pub(super) struct Input<R> {
-    source: Source<R>,
+pub(super) struct Input<'s> {
+    source: Box<dyn Read + 's>,
     window: Vec<u8>,
     start: usize,
     end: usize,
-    /// Of `start`, in the decompressed stream.
+    /// Where `start` is in the decompressed stream.
     offset: u64,
     lacks_gzip_trailer: bool,
 }
 
-impl<R: Read> Input<R> {
-    pub fn new(mut stream: R) -> Result<Self, Error> {
+impl<'s> Input<'s> {
+    pub fn new(mut stream: impl Read + 's) -> Result<Self, Error> {
         let mut magic = Vec::new();
         stream.by_ref().take(2).read_to_end(&mut magic).map_err(unreadable)?;
         let is_gzip = magic == GZIP_MAGIC;
-        let stream = Cursor::new(magic).chain(stream);
-        let source = match is_gzip {
-            true => Source::Gzip(Box::new(MultiGzDecoder::new(stream))),
-            false => Source::Plain(stream),
-        };
+        let mut source: Box<dyn Read> = Box::new(Cursor::new(magic).chain(stream));
+        if is_gzip {
+            source = Box::new(MultiGzDecoder::new(source));
+        }
         let window = vec![0; WINDOW_LEN];
         Ok(Self { source, window, start: 0, end: 0, offset: 0, lacks_gzip_trailer: false })
     }
@@ -55,12 +50,7 @@ impl<R: Read> Input<R> {
             self.window.resize(len, 0);
         }
         while self.end < len {
-            let room = &mut self.window[self.end..];
-            let result = match &mut self.source {
-                Source::Plain(stream) => stream.read(room),
-                Source::Gzip(stream) => stream.read(room),
-            };
-            match result {
+            match self.source.read(&mut self.window[self.end..]) {
                 Ok(0) => return Ok(false),
                 Ok(count) => self.end += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -73,18 +63,22 @@ impl<R: Read> Input<R> {
         }
         Ok(true)
     }
-}
 
-impl<R> Input<R> {
     pub fn available(&self) -> &[u8] {
         &self.window[self.start..self.end]
     }
 
+    /// The 32-bit field that starts `at` bytes into what `fill` has made available.
+    pub fn peek_u32(&self, at: usize, is_big_endian: bool) -> u32 {
+        let bytes = std::array::from_fn(|index| self.window[self.start + at + index]);
+        if is_big_endian { u32::from_be_bytes(bytes) } else { u32::from_le_bytes(bytes) }
+    }
+
     /// Consumes bytes that `fill` has made available.
-    pub fn take(&mut self, len: usize) -> &[u8] {
+    pub fn take(&mut self, len: usize) -> &mut [u8] {
         self.start += len;
         self.offset += len as u64;
-        &self.window[self.start - len..self.start]
+        &mut self.window[self.start - len..self.start]
     }
 
     /// After `fill` has failed: whether the stream stopped in the middle of something.
@@ -95,39 +89,4 @@ impl<R> Input<R> {
     pub fn offset(&self) -> u64 {
         self.offset
     }
-}
-
-/// Bytes in a file's own byte order. The caller has checked their length.
-#[derive(Clone, Copy)]
-pub(super) struct Fields<'a>(pub &'a [u8], pub Endianness);
-
-impl Fields<'_> {
-    fn little_endian<const N: usize>(self, offset: usize) -> [u8; N] {
-        let mut bytes = [0; N];
-        bytes.copy_from_slice(&self.0[offset..offset + N]);
-        if matches!(self.1, Endianness::Big) {
-            bytes.reverse();
-        }
-        bytes
-    }
-
-    pub fn u16(self, offset: usize) -> u16 {
-        u16::from_le_bytes(self.little_endian(offset))
-    }
-
-    pub fn u32(self, offset: usize) -> u32 {
-        u32::from_le_bytes(self.little_endian(offset))
-    }
-
-    pub fn i64(self, offset: usize) -> i64 {
-        i64::from_le_bytes(self.little_endian(offset))
-    }
-}
-
-fn unreadable(error: io::Error) -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        format!("cannot read the capture: {error}"),
-        "check that it is a readable file, and undamaged if it is compressed",
-    )
 }

@@ -4,57 +4,23 @@
 
 #![allow(missing_docs)]
 
+mod errors;
 pub mod frame;
 pub mod infiniband;
 mod input;
 mod pcapng;
 mod reader;
 pub mod reassembly;
+mod record;
 #[cfg(feature = "cli")]
 mod recorder;
 mod skip;
 mod writer;
 
-pub use reader::{MAX_RECORD_LEN, Reader, Record};
+pub use reader::Reader;
+pub(crate) use record::u16_at;
+pub use record::{LinkType, MAX_RECORD_LEN, Record};
 #[cfg(feature = "cli")]
 pub use recorder::{Recorded, Recorder};
 pub use skip::Skip;
 pub use writer::{Precision, Writer};
-
-use std::fmt;
-
-/// What a capture's records hold, as tcpdump.org numbers it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkType(pub u16);
-
-impl LinkType {
-    pub const BSD_LOOPBACK: Self = Self(0);
-    pub const ETHERNET: Self = Self(1);
-    pub const LINUX_COOKED: Self = Self(113);
-    pub const ERF: Self = Self(197);
-    pub const IPOIB: Self = Self(242);
-    pub const INFINIBAND: Self = Self(247);
-    pub const LINUX_COOKED_2: Self = Self(276);
-}
-
-impl fmt::Display for LinkType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match pcap_file::DataLink::from(u32::from(self.0)) {
-            pcap_file::DataLink::Unknown(_) => write!(f, "link type {}", self.0),
-            name => write!(f, "link type {} ({name:?})", self.0),
-        }
-    }
-}
-
-/// The `N` bytes at `offset`, if the record is that long.
-pub(crate) fn array_at<const N: usize>(bytes: &[u8], offset: usize) -> Result<[u8; N], Skip> {
-    bytes.get(offset..).and_then(<[u8]>::first_chunk).copied().ok_or(Skip::TRUNCATED)
-}
-
-pub(crate) fn u16_at(bytes: &[u8], offset: usize) -> Result<u16, Skip> {
-    array_at(bytes, offset).map(u16::from_be_bytes)
-}
-
-pub(crate) fn u32_at(bytes: &[u8], offset: usize) -> Result<u32, Skip> {
-    array_at(bytes, offset).map(u32::from_be_bytes)
-}

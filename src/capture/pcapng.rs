@@ -1,29 +1,25 @@
 //! The blocks of pcapng (draft-ietf-opsawg-pcapng).
 //!
-//! `pcap-file` gives up on a file over an option that replay has no use for, such as an interface
-//! name that is not UTF-8. Only the options that affect times are looked at here.
+//! Each block's length is checked here before it is read, and `pcap-parser` then decodes packets
+//! and options. Its times are not used: it refuses resolutions that are powers of two, and reads a
+//! big-endian file's time offset as little-endian.
 
-use std::io::Read;
 use std::time::Duration;
 
-use pcap_file::Endianness;
+use pcap_parser::{
+    Block, EPB_MAGIC, IDB_MAGIC, OptionCode, PcapError, SHB_MAGIC, SPB_MAGIC, parse_block_be,
+    parse_block_le, parse_option_be, parse_option_le,
+};
 
-use super::input::{Fields, Input};
-use super::reader::{checked_len, cut_in_header, damaged};
-use super::{LinkType, MAX_RECORD_LEN, Record};
+use super::errors::{checked_len, cut_in_header, damaged};
+use super::input::Input;
+use super::record::{LinkType, MAX_RECORD_LEN, Record};
 use crate::Error;
 
 /// The type of a section header, the same in both byte orders.
-pub(super) const MAGIC: [u8; 4] = [0x0a, 0x0d, 0x0d, 0x0a];
-
-const INTERFACE: u32 = 1;
+pub(super) const MAGIC: [u8; 4] = SHB_MAGIC.to_be_bytes();
+/// The type of the obsolete packet block, which `pcap-parser` lacks.
 const OBSOLETE_PACKET: u32 = 2;
-const SIMPLE_PACKET: u32 = 3;
-const ENHANCED_PACKET: u32 = 6;
-
-const OPTION_END: u16 = 0;
-const OPTION_RESOLUTION: u16 = 9;
-const OPTION_OFFSET: u16 = 14;
 
 /// The type, and the length before and after the body.
 const FRAMING_LEN: usize = 12;
@@ -32,6 +28,7 @@ const MAX_OTHER_BLOCK_LEN: usize = 16 << 20;
 const MAX_INTERFACES: usize = 1 << 16;
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
+/// What an interface description block says about the packets that name it.
 struct CaptureInterface {
     link_type: LinkType,
     snap_len: u32,
@@ -40,29 +37,32 @@ struct CaptureInterface {
 }
 
 impl CaptureInterface {
-    fn parse(body: Fields<'_>) -> Option<Self> {
-        let mut options = body.0.get(8..)?;
+    /// Reads the available block of `len` bytes. Options are taken one by one, because a list of
+    /// them could need eight times the block's memory.
+    fn parse(input: &Input, len: usize, is_big_endian: bool) -> Option<Self> {
+        let mut options = input.available().get(16..len - 4)?;
         let mut interface = Self {
-            link_type: LinkType(body.u16(0)),
-            snap_len: body.u32(4),
+            link_type: LinkType(first_half(input.peek_u32(8, is_big_endian), is_big_endian)),
+            snap_len: input.peek_u32(12, is_big_endian),
             ticks_per_second: 1_000_000,
             offset_seconds: 0,
         };
-        while let Some((header, rest)) = options.split_at_checked(4) {
-            let header = Fields(header, body.1);
-            let len = usize::from(header.u16(2));
-            match (header.u16(0), rest.get(..len)?) {
-                (OPTION_END, _) => break,
-                (OPTION_RESOLUTION, &[exponent]) => {
+        let parse = if is_big_endian { parse_option_be } else { parse_option_le::<PcapError<_>> };
+        let integer = if is_big_endian { i64::from_be_bytes } else { i64::from_le_bytes };
+        while !options.is_empty() {
+            let (rest, option) = parse(options).ok()?;
+            match (option.code, option.as_bytes().ok()?) {
+                (OptionCode::EndOfOpt, _) => break,
+                (OptionCode::IfTsresol, &[exponent]) => {
                     let base: u64 = if exponent & 0x80 == 0 { 10 } else { 2 };
                     interface.ticks_per_second = base.checked_pow((exponent & 0x7f).into())?;
                 }
-                (OPTION_OFFSET, value) if len == 8 => {
-                    interface.offset_seconds = Fields(value, body.1).i64(0);
+                (OptionCode::IfTsoffset, value) if value.len() == 8 => {
+                    interface.offset_seconds = integer(*value.first_chunk()?);
                 }
                 _ => {}
             }
-            options = rest.get(len.next_multiple_of(4)..)?;
+            options = rest;
         }
         Some(interface)
     }
@@ -76,8 +76,9 @@ impl CaptureInterface {
 }
 
 /// What is known of the section being read.
+#[derive(Default)]
 pub(super) struct Section {
-    order: Endianness,
+    is_big_endian: bool,
     interfaces: Vec<CaptureInterface>,
     /// Given to simple packets, which have no time of their own.
     latest_time: Duration,
@@ -85,52 +86,48 @@ pub(super) struct Section {
 
 impl Section {
     /// Reads the first section header.
-    pub fn open(input: &mut Input<impl Read>) -> Result<Self, Error> {
-        let mut section =
-            Self { order: Endianness::Little, interfaces: Vec::new(), latest_time: Duration::ZERO };
+    pub fn open(input: &mut Input) -> Result<Self, Error> {
+        let mut section = Self::default();
         let (_, len) = section.fill_block(input)?.ok_or_else(cut_in_header)?;
         input.take(len);
         Ok(section)
     }
 
-    pub fn next_record<'a>(
-        &mut self,
-        input: &'a mut Input<impl Read>,
-    ) -> Result<Option<Record<'a>>, Error> {
+    pub fn next_record<'a>(&mut self, input: &'a mut Input) -> Result<Option<Record<'a>>, Error> {
         while let Some((kind, len)) = self.fill_block(input)? {
             let offset = input.offset();
             if is_packet(kind) {
-                let body = Fields(&input.take(len)[8..len - 4], self.order);
-                return self.packet(kind, body).map(Some).map_err(|fault| damaged(offset, fault));
+                return self.packet(kind, input, len).map(Some).map_err(|why| damaged(offset, why));
             }
-            let body = Fields(&input.take(len)[8..len - 4], self.order);
-            if kind == INTERFACE {
+            if kind == IDB_MAGIC {
                 if self.interfaces.len() == MAX_INTERFACES {
                     let fault = format!("describes one interface more than {MAX_INTERFACES}");
                     return Err(damaged(offset, &fault));
                 }
+                let interface = CaptureInterface::parse(input, len, self.is_big_endian);
                 let invalid = || damaged(offset, "is not a valid interface description");
-                self.interfaces.push(CaptureInterface::parse(body).ok_or_else(invalid)?);
+                self.interfaces.push(interface.ok_or_else(invalid)?);
             }
+            input.take(len);
         }
         Ok(None)
     }
 
     /// Makes the next block available, and returns its type and length.
-    fn fill_block(&mut self, input: &mut Input<impl Read>) -> Result<Option<(u32, usize)>, Error> {
+    fn fill_block(&mut self, input: &mut Input) -> Result<Option<(u32, usize)>, Error> {
         if !input.fill(FRAMING_LEN)? {
             return Ok(None);
         }
         let (start, offset) = (input.available(), input.offset());
         if start.starts_with(&MAGIC) {
             self.interfaces.clear();
-            self.order = match start[8..12] {
-                [0x1a, 0x2b, 0x3c, 0x4d] => Endianness::Big,
-                [0x4d, 0x3c, 0x2b, 0x1a] => Endianness::Little,
+            self.is_big_endian = match start[8..12] {
+                [0x1a, 0x2b, 0x3c, 0x4d] => true,
+                [0x4d, 0x3c, 0x2b, 0x1a] => false,
                 _ => return Err(damaged(offset, "is not a valid pcapng section header")),
             };
         }
-        let [kind, claimed] = [0, 4].map(|at| Fields(start, self.order).u32(at));
+        let [kind, claimed] = [0, 4].map(|at| input.peek_u32(at, self.is_big_endian));
         let limit = if is_packet(kind) { MAX_RECORD_LEN } else { MAX_OTHER_BLOCK_LEN };
         let len = checked_len(claimed, limit, offset)?;
         if len < FRAMING_LEN || !len.is_multiple_of(4) {
@@ -139,40 +136,56 @@ impl Section {
         if !input.fill(len)? {
             return Ok(None);
         }
-        if Fields(input.available(), self.order).u32(len - 4) != claimed {
+        if input.peek_u32(len - 4, self.is_big_endian) != claimed {
             return Err(damaged(offset, "ends with another length than it starts with"));
         }
         Ok(Some((kind, len)))
     }
 
-    fn packet<'a>(&mut self, kind: u32, body: Fields<'a>) -> Result<Record<'a>, &'static str> {
-        let header_len = if kind == SIMPLE_PACKET { 4 } else { 20 };
-        let data = body.0.get(header_len..).ok_or("is too short for a packet block")?;
-        let index = match kind {
-            SIMPLE_PACKET => 0,
-            OBSOLETE_PACKET => body.u16(0).into(),
-            _ => body.u32(0) as usize,
+    /// Consumes the available packet block of `len` bytes. The error says what is wrong with it.
+    fn packet<'a>(
+        &mut self,
+        kind: u32,
+        input: &'a mut Input,
+        len: usize,
+    ) -> Result<Record<'a>, &'static str> {
+        const TOO_LONG: &str = "claims a packet longer than its block";
+        let index = match (kind, input.peek_u32(8, self.is_big_endian)) {
+            (SPB_MAGIC, _) if len >= 16 => 0,
+            (EPB_MAGIC, index) if len >= 32 => index as usize,
+            (OBSOLETE_PACKET, word) if len >= 32 => first_half(word, self.is_big_endian).into(),
+            _ => return Err("is too short for a packet block"),
         };
         let interface = self.interfaces.get(index).ok_or("names an undescribed interface")?;
-        let original_len = body.u32(header_len - 4);
-        let len = match (kind, interface.snap_len) {
-            (SIMPLE_PACKET, 0) => original_len,
-            (SIMPLE_PACKET, snap_len) => original_len.min(snap_len),
-            _ => {
-                let ticks = u64::from(body.u32(4)) << 32 | u64::from(body.u32(8));
+        let block = input.take(len);
+        if kind == OBSOLETE_PACKET {
+            // Past the interface's number it is laid out as an enhanced one, so it is read as such.
+            block[if self.is_big_endian { 3 } else { 0 }] = EPB_MAGIC as u8;
+        }
+        let parse = if self.is_big_endian { parse_block_be } else { parse_block_le };
+        let (data, len, original_len) = match parse(block) {
+            Ok((_, Block::EnhancedPacket(packet))) => {
+                let ticks = u64::from(packet.ts_high) << 32 | u64::from(packet.ts_low);
                 self.latest_time = interface.time(ticks);
-                body.u32(12)
+                (packet.data, packet.caplen, packet.origlen)
             }
+            Ok((_, Block::SimplePacket(packet))) => {
+                let snap_len = if interface.snap_len == 0 { u32::MAX } else { interface.snap_len };
+                (packet.data, packet.origlen.min(snap_len), packet.origlen)
+            }
+            _ => return Err(TOO_LONG),
         };
-        Ok(Record {
-            time: self.latest_time,
-            link_type: interface.link_type,
-            bytes: data.get(..len as usize).ok_or("claims a packet longer than its block")?,
-            is_cut: len < original_len,
-        })
+        let (time, link_type) = (self.latest_time, interface.link_type);
+        let bytes = data.get(..len as usize).ok_or(TOO_LONG)?;
+        Ok(Record { time, link_type, bytes, is_cut: len < original_len })
     }
 }
 
 fn is_packet(kind: u32) -> bool {
-    matches!(kind, OBSOLETE_PACKET | SIMPLE_PACKET | ENHANCED_PACKET)
+    matches!(kind, OBSOLETE_PACKET | SPB_MAGIC | EPB_MAGIC)
+}
+
+/// The first of two 16-bit fields that were read as one word.
+fn first_half(word: u32, is_big_endian: bool) -> u16 {
+    (if is_big_endian { word >> 16 } else { word }) as u16
 }

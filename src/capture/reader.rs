@@ -3,54 +3,47 @@
 use std::io::Read;
 use std::time::Duration;
 
-use pcap_file::pcap::{PcapHeader, PcapTsResolution};
+use pcap_parser::{PcapHeader, parse_pcap_frame, parse_pcap_frame_be, parse_pcap_header};
 
-use super::input::{Fields, Input};
+use super::errors::{checked_len, damaged, not_a_capture};
+use super::input::Input;
 use super::pcapng::{self, Section};
-use super::{LinkType, Precision};
-use crate::{Error, ErrorKind};
-
-/// The longest record accepted: twice the largest frame of BIG TCP.
-pub const MAX_RECORD_LEN: usize = 1 << 20;
+use super::record::{LinkType, MAX_RECORD_LEN, Record};
+use super::writer::Precision;
+use crate::Error;
 
 const FILE_HEADER_LEN: usize = 24;
 const RECORD_HEADER_LEN: usize = 16;
-const PCAP_MAGICS: [u32; 2] = [0xa1b2_c3d4, 0xa1b2_3c4d];
-
-/// One captured packet.
-#[derive(Clone, Copy, Debug)]
-pub struct Record<'a> {
-    /// Since the Unix epoch.
-    pub time: Duration,
-    pub link_type: LinkType,
-    pub bytes: &'a [u8],
-    /// Whether the snap length cut the packet short.
-    pub is_cut: bool,
-}
+/// Where a pcap record's header says how many bytes were captured.
+const CAPTURED_LEN_AT: usize = 8;
 
 enum Container {
     Pcap(PcapHeader, LinkType),
     Pcapng(Section),
 }
 
-pub struct Reader<R> {
-    input: Input<R>,
+pub struct Reader<'s> {
+    input: Input<'s>,
     container: Container,
 }
 
-impl<R: Read> Reader<R> {
+impl<'s> Reader<'s> {
     /// Reads the file's header.
-    pub fn new(stream: R) -> Result<Self, Error> {
+    pub fn new(stream: impl Read + 's) -> Result<Self, Error> {
         let mut input = Input::new(stream)?;
         let is_whole = input.fill(FILE_HEADER_LEN)?;
         let start = input.available();
-        let container = if is_whole && start.starts_with(&pcapng::MAGIC) {
-            Container::Pcapng(Section::open(&mut input)?)
-        } else {
-            let (_, header) = PcapHeader::from_slice(start).map_err(|_| not_a_capture(start))?;
-            input.take(FILE_HEADER_LEN);
-            // The upper half says whether frames keep their check sequence.
-            Container::Pcap(header, LinkType(u32::from(header.datalink) as u16))
+        let container = match parse_pcap_header(start) {
+            Ok((_, header)) if !header.is_modified_format() => {
+                input.take(FILE_HEADER_LEN);
+                // The field's upper half only says whether frames keep their check sequence.
+                let link_type = LinkType(header.network.0 as u16);
+                Container::Pcap(header, link_type)
+            }
+            _ if is_whole && start.starts_with(&pcapng::MAGIC) => {
+                Container::Pcapng(Section::open(&mut input)?)
+            }
+            _ => return Err(not_a_capture(start)),
         };
         Ok(Self { input, container })
     }
@@ -66,26 +59,25 @@ impl<R: Read> Reader<R> {
         if !input.fill(RECORD_HEADER_LEN)? {
             return Ok(None);
         }
-        let fields = Fields(input.available(), header.endianness);
-        let [seconds, fraction, len, original_len] = [0, 4, 8, 12].map(|at| fields.u32(at));
-        let record_len = RECORD_HEADER_LEN + checked_len(len, MAX_RECORD_LEN, input.offset())?;
-        if !input.fill(record_len)? {
+        let (offset, is_big_endian) = (input.offset(), header.is_bigendian());
+        let claimed = input.peek_u32(CAPTURED_LEN_AT, is_big_endian);
+        let len = RECORD_HEADER_LEN + checked_len(claimed, MAX_RECORD_LEN, offset)?;
+        if !input.fill(len)? {
             return Ok(None);
         }
-        let fraction = match header.ts_resolution {
-            PcapTsResolution::MicroSecond => Duration::from_micros(fraction.into()),
-            PcapTsResolution::NanoSecond => Duration::from_nanos(fraction.into()),
-        };
+        let parse = if is_big_endian { parse_pcap_frame_be } else { parse_pcap_frame };
+        let (_, frame) = parse(input.take(len)).map_err(|_| damaged(offset, "is not valid"))?;
+        let nanos_per_tick = if header.is_nanosecond_precision() { 1 } else { 1000 };
+        let fraction = Duration::from_nanos(u64::from(frame.ts_usec) * nanos_per_tick);
+        let time = Duration::from_secs(frame.ts_sec.into()) + fraction;
         Ok(Some(Record {
-            time: Duration::from_secs(seconds.into()) + fraction,
+            time,
             link_type,
-            bytes: &input.take(record_len)[RECORD_HEADER_LEN..],
-            is_cut: len < original_len,
+            bytes: frame.data,
+            is_cut: frame.caplen < frame.origlen,
         }))
     }
-}
 
-impl<R> Reader<R> {
     /// The link type of every record, which only a pcap file has.
     pub fn only_link_type(&self) -> Option<LinkType> {
         match self.container {
@@ -96,14 +88,13 @@ impl<R> Reader<R> {
 
     /// The precision that loses nothing of any record's time.
     pub fn precision(&self) -> Precision {
-        match self.container {
-            Container::Pcap(header, link_type)
-                if header.ts_resolution == PcapTsResolution::MicroSecond
-                    && link_type != LinkType::ERF =>
-            {
-                Precision::Microseconds
+        match &self.container {
+            // An ERF record carries a finer time of its own.
+            Container::Pcap(_, LinkType::ERF) | Container::Pcapng(_) => Precision::Nanoseconds,
+            Container::Pcap(header, _) if header.is_nanosecond_precision() => {
+                Precision::Nanoseconds
             }
-            _ => Precision::Nanoseconds,
+            Container::Pcap(..) => Precision::Microseconds,
         }
     }
 
@@ -116,62 +107,4 @@ impl<R> Reader<R> {
     pub fn was_cut_off(&self) -> bool {
         self.input.ended_early()
     }
-}
-
-/// Refuses a length before anything is read or allocated for it.
-pub(super) fn checked_len(claimed: u32, limit: usize, offset: u64) -> Result<usize, Error> {
-    if claimed as usize <= limit {
-        return Ok(claimed as usize);
-    }
-    Err(damaged(offset, &format!("claims {claimed} bytes, and the limit is {limit}")))
-}
-
-pub(super) fn damaged(offset: u64, fault: &str) -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        format!("the record at byte {offset} {fault}"),
-        "the capture is damaged there: copy it again, or repair it with pcapfix",
-    )
-}
-
-fn not_a_capture(start: &[u8]) -> Error {
-    const COMPRESSORS: [(&[u8], &str, &str); 5] = [
-        (b"\x28\xb5\x2f\xfd", "zstd", "zstd -dc"),
-        (b"\xfd7zXZ", "xz", "xz -dc"),
-        (b"BZh", "bzip2", "bzip2 -dc"),
-        (b"\x04\x22\x4d\x18", "lz4", "lz4 -dc"),
-        (b"PK\x03\x04", "zip", "unzip -p"),
-    ];
-    let refuse = |cause: String, remedy: String| Error::new(ErrorKind::InvalidInput, cause, remedy);
-    let is_magic = |magic: &[u8; 4]| {
-        let magics = [u32::from_be_bytes(*magic), u32::from_le_bytes(*magic)];
-        *magic == pcapng::MAGIC || magics.iter().any(|magic| PCAP_MAGICS.contains(magic))
-    };
-    if start.is_empty() {
-        return refuse("the capture is empty".into(), "expected a pcap or pcapng file".into());
-    }
-    if start.first_chunk().is_some_and(is_magic) {
-        return cut_in_header();
-    }
-    match COMPRESSORS.iter().find(|(magic, ..)| start.starts_with(magic)) {
-        Some((_, name, command)) => refuse(
-            format!("the file is compressed with {name}, and only gzip is read directly"),
-            format!("pipe it in through `{command}`"),
-        ),
-        None => refuse(
-            format!(
-                "this is not a pcap or pcapng file (it starts with \"{}\")",
-                start[..start.len().min(8)].escape_ascii()
-            ),
-            "if Wireshark can open it, convert it with `editcap -F pcapng`".into(),
-        ),
-    }
-}
-
-pub(super) fn cut_in_header() -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        "the capture is cut off inside its file header",
-        "copy or record it again",
-    )
 }

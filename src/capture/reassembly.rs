@@ -3,9 +3,9 @@
 use ipoib_netstack::internal::REASSEMBLED_MTU;
 use ipoib_netstack::{DropReason, Lid, Qpn};
 
-use super::Skip;
 use super::frame::Bare;
 use super::infiniband::{PSN_MASK, Packet, Part};
+use super::skip::Skip;
 
 /// How many connections may be in the middle of a message at once.
 pub const MAX_UNFINISHED: usize = 128;
@@ -39,7 +39,8 @@ pub struct Reassembly {
 }
 
 impl Reassembly {
-    /// Takes a packet. Each is reported once: in a message, or by a count passed to `skip`.
+    /// Takes a packet, and returns the message that it completes. Every packet is counted exactly
+    /// once: in a message's `packets`, or in a call of `skip`.
     pub fn push<'a>(
         &'a mut self,
         packet: &Packet<'a>,
@@ -77,7 +78,7 @@ impl Reassembly {
         self.spare_buffers.last().map(|payload| Message { payload, packets })
     }
 
-    /// Gives up the messages that the capture ended in.
+    /// At the end of the capture, counts the packets of unfinished messages as skipped.
     pub fn finish(&mut self, mut skip: impl FnMut(Skip, u64)) {
         while !self.unfinished.is_empty() {
             self.abandon(0, &mut skip);

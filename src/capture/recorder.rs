@@ -17,7 +17,8 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use ipoib_netstack::Mtu;
 use ipoib_netstack::internal::wire::datagram::Envelope;
 
-use super::{LinkType, Precision, Writer};
+use super::record::LinkType;
+use super::writer::{Precision, Writer};
 use crate::{Error, ErrorKind};
 
 const BUFFERS: usize = 2048;
@@ -30,7 +31,7 @@ const CLOSING_TIME: Duration = Duration::from_millis(750);
 pub struct Recorded {
     /// Packets that are in the file.
     pub written: u64,
-    /// Packets that never will be.
+    /// Packets that were lost because no buffer was free or a write failed.
     pub missed: u64,
 }
 
@@ -77,7 +78,8 @@ impl Recorder {
     }
 
     fn spawn(output: File) -> io::Result<Self> {
-        let writer = Writer::new(output, LinkType::ERF, Precision::Microseconds)?;
+        let mut writer = Writer::new(output, Precision::Microseconds);
+        writer.add_file_header(LinkType::ERF);
         // One place more than there are buffers, so that no send ever finds a channel full.
         let (jobs, queued) = bounded(BUFFERS + 1);
         let (recycle, free) = bounded(BUFFERS);
@@ -86,9 +88,10 @@ impl Recorder {
             let _ = recycle.try_send(Vec::with_capacity(BUFFER_LEN));
         }
         let counts = Arc::new(Counts::default());
-        let mut scribe = Scribe { writer, unflushed: 0, has_failed: false, counts: counts.clone() };
+        let mut state =
+            WriterThread { writer, unflushed: 0, has_failed: false, counts: counts.clone() };
         thread::Builder::new().name("capture".into()).spawn(move || {
-            scribe.run(&queued, &recycle);
+            state.run(&queued, &recycle);
             drop(running);
         })?;
         Ok(Self { jobs, free, ended, counts })
@@ -148,15 +151,14 @@ fn open(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(is_pipe).write(true).create(true).truncate(true).open(path)
 }
 
-/// The writer thread's state.
-struct Scribe {
+struct WriterThread {
     writer: Writer<File>,
     unflushed: u64,
     has_failed: bool,
     counts: Arc<Counts>,
 }
 
-impl Scribe {
+impl WriterThread {
     fn run(&mut self, jobs: &Receiver<Job>, recycle: &Sender<Vec<u8>>) {
         self.flush();
         while let Ok(Job::Write { time, envelope, payload, missed_before }) = jobs.recv() {

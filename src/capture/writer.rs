@@ -8,9 +8,9 @@ use ipoib_netstack::internal::wire::datagram::{Envelope, GRH_LEN, Grh};
 use pcap_file::Endianness;
 use pcap_file::pcap::{PcapHeader, PcapTsResolution};
 
-use super::LinkType;
 use super::frame::{ERF_HEADER_LEN, ERF_INFINIBAND};
 use super::infiniband::{datagram_len, emit_datagram};
+use super::record::LinkType;
 
 /// libpcap's own maximum, which is above anything written here.
 const SNAP_LEN: u32 = 262_144;
@@ -33,21 +33,23 @@ pub struct Writer<W> {
 }
 
 impl<W: Write> Writer<W> {
-    /// The caller then adds only records of that link type.
-    pub fn new(output: W, link_type: LinkType, precision: Precision) -> io::Result<Self> {
+    pub fn new(output: W, precision: Precision) -> Self {
+        Self { output, batch: Vec::with_capacity(2 * BATCH_LEN), precision, sequence: 0 }
+    }
+
+    /// Comes first. The caller then adds only records of that link type.
+    pub fn add_file_header(&mut self, link_type: LinkType) {
         let header = PcapHeader {
             snaplen: SNAP_LEN,
             datalink: u32::from(link_type.0).into(),
             endianness: Endianness::Little,
-            ts_resolution: match precision {
+            ts_resolution: match self.precision {
                 Precision::Microseconds => PcapTsResolution::MicroSecond,
                 Precision::Nanoseconds => PcapTsResolution::NanoSecond,
             },
             ..PcapHeader::default()
         };
-        let mut batch = Vec::with_capacity(2 * BATCH_LEN);
-        header.write_to(&mut batch).map_err(io::Error::other)?;
-        Ok(Self { output, batch, precision, sequence: 0 })
+        header.write_to(&mut self.batch).expect("writing to a vector cannot fail");
     }
 
     pub fn add_ethernet(&mut self, time: Duration, frame: &[u8]) {
@@ -55,7 +57,7 @@ impl<W: Write> Writer<W> {
         self.batch.extend_from_slice(frame);
     }
 
-    /// As ibdump writes a packet. `lost` is how many were missed since the one before.
+    /// Adds a datagram as ibdump would. `lost` is how many were missed since the one before.
     pub fn add_erf(&mut self, time: Duration, envelope: &Envelope, payload: &[u8], lost: u16) {
         let wire_len = datagram_len(envelope, payload.len());
         let record_len = ERF_HEADER_LEN + wire_len;

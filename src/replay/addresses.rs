@@ -11,11 +11,12 @@ use ipoib_netstack::{DropReason, LinkAddress, MacAddress};
 
 use crate::capture::frame::Bare;
 
-/// A link's kind of address.
+/// A MAC address or an IPoIB link address.
 pub(super) trait Address: Hardware {
     /// The source and target options of a neighbour discovery message.
     fn in_discovery(packet: &[u8]) -> Result<[Option<Self>; 2], DropReason>;
 
+    /// Whether it names one interface: it is neither a group's nor all zeros.
     fn is_interface(self) -> bool;
 }
 
@@ -39,7 +40,7 @@ impl Address for LinkAddress {
     }
 }
 
-/// That an IP address is at a link address.
+/// An IP address, and the link address that a packet gives for it.
 pub(super) type Binding<A> = (IpAddr, A);
 
 pub(super) struct PacketAddresses<A> {

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use ipoib_netstack::internal::wire::datagram::Envelope;
 
-use super::engine::{self, Sink};
+use super::engine;
 use super::offline_link::PORT_GID;
-use super::{Options, Side, Summary};
+use super::options::{Options, Side};
+use super::outcome::{Sink, Summary};
 use crate::capture::{LinkType, Reader, Writer};
 use crate::{Error, ErrorKind};
 
@@ -29,18 +30,10 @@ pub fn convert(
     options: &Options,
 ) -> Result<Summary, Error> {
     let reader = Reader::new(input)?;
-    let precision = reader.precision();
-    let (summary, mut file) = engine::run(reader, options, |from| {
-        let link_type = match (from, format) {
-            (Side::Infiniband, _) => LinkType::ETHERNET,
-            (Side::Ethernet, Format::Erf) => LinkType::ERF,
-            (Side::Ethernet, Format::Ipoib) => LinkType::IPOIB,
-        };
-        let writer = Writer::new(output, link_type, precision).map_err(unwritable)?;
-        Ok(File { writer, format })
-    })?;
-    file.writer.flush().map_err(unwritable)?;
-    Ok(summary)
+    let file = File { writer: Writer::new(output, reader.precision()), format };
+    let mut out = engine::run(reader, options, file)?;
+    out.sink.writer.flush().map_err(unwritable)?;
+    Ok(out.summary)
 }
 
 struct File<W> {
@@ -49,6 +42,14 @@ struct File<W> {
 }
 
 impl<W: Write> Sink for File<W> {
+    fn begin(&mut self, from: Side) {
+        self.writer.add_file_header(match (from, self.format) {
+            (Side::Infiniband, _) => LinkType::ETHERNET,
+            (Side::Ethernet, Format::Erf) => LinkType::ERF,
+            (Side::Ethernet, Format::Ipoib) => LinkType::IPOIB,
+        });
+    }
+
     fn sent(&mut self, time: Duration, envelope: &Envelope, payload: &[u8]) {
         match self.format {
             Format::Erf => self.writer.add_erf(time, envelope, payload, 0),

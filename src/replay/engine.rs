@@ -1,153 +1,92 @@
 //! The loop over a capture's records, which accounts for each of them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
-use std::time::Duration;
-
-use ipoib_netstack::internal::wire::datagram::Envelope;
-
 use super::from_ethernet::FromEthernet;
 use super::from_infiniband::FromInfiniband;
 use super::offline_link::OfflineLink;
-use super::{Options, Side, Summary};
+use super::options::{Options, Side};
+use super::outcome::{Output, Sink};
 use crate::capture::frame::{Frame, describe_link};
 use crate::capture::{LinkType, Reader, Record, Skip};
 use crate::{Error, ErrorKind};
 
-/// Takes what comes out of the link.
-pub(super) trait Sink {
-    fn sent(&mut self, time: Duration, envelope: &Envelope, payload: &[u8]);
-
-    fn delivered(&mut self, time: Duration, frame: &[u8]);
-
-    /// `may_wait` says that the next record could be long in coming.
-    fn end_record(&mut self, _may_wait: bool) -> Result<(), Error> {
-        Ok(())
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Tally {
-    pub converted: u64,
-    pub written: u64,
-    pub unmapped_vlans: BTreeSet<u16>,
-    skipped: BTreeMap<Skip, u64>,
-}
-
-impl Tally {
-    pub fn skip(&mut self, reason: Skip, records: u64) {
-        *self.skipped.entry(reason).or_default() += records;
-    }
-}
-
+/// Puts records into one side of the link.
 enum Feeder {
     Ethernet(Box<FromEthernet>),
     Infiniband(Box<FromInfiniband>),
 }
 
-/// What exists once the direction is known.
-struct Running<S> {
-    from: Side,
-    feeder: Feeder,
-    sink: S,
-}
+impl Feeder {
+    /// Brings up a link for the side that the summary names.
+    fn start(options: &Options, out: &mut Output<impl Sink>) -> Result<Self, Error> {
+        let from = out.summary.from;
+        let offline = OfflineLink::new(options, from)?;
+        out.sink.begin(from);
+        Ok(match from {
+            Side::Ethernet => Self::Ethernet(Box::new(FromEthernet::new(offline))),
+            Side::Infiniband => Self::Infiniband(Box::new(FromInfiniband::new(offline))),
+        })
+    }
 
-impl<S: Sink> Running<S> {
     fn feed(
         &mut self,
-        record: &Record<'_>,
-        frame: Frame<'_>,
-        tally: &mut Tally,
+        record: &Record,
+        frame: Frame,
+        out: &mut Output<impl Sink>,
     ) -> Result<(), Skip> {
-        let (time, sink) = (record.time, &mut self.sink);
-        match (&mut self.feeder, frame) {
-            (Feeder::Ethernet(feeder), Frame::Ethernet(frame)) => {
-                feeder.frame(record, frame, sink, tally)
+        match (self, frame) {
+            (Self::Ethernet(feeder), Frame::Ethernet(frame)) => feeder.frame(record, frame, out),
+            (Self::Ethernet(feeder), Frame::BareEthernet(bare)) => feeder.bare(record, bare, out),
+            (Self::Infiniband(feeder), Frame::Infiniband(bytes)) => {
+                feeder.packet(record, bytes, out)
             }
-            (Feeder::Ethernet(feeder), Frame::BareEthernet(bare)) => {
-                feeder.bare(record, bare, sink, tally)
-            }
-            (Feeder::Infiniband(feeder), Frame::Infiniband(packet)) => {
-                feeder.packet(time, packet, sink, tally)
-            }
-            (Feeder::Infiniband(feeder), Frame::BareIpoib(bare)) => {
-                feeder.bare(time, bare, sink, tally)
-            }
+            (Self::Infiniband(feeder), Frame::BareIpoib(bare)) => feeder.bare(record, bare, out),
             _ => Err(Skip::OtherDirection),
         }
     }
 }
 
-/// Calls `open_sink` as soon as the direction is known.
+/// Replays every record. Unless the options choose the side, the first usable record does.
 pub(super) fn run<S: Sink>(
-    mut reader: Reader<impl Read>,
+    mut reader: Reader,
     options: &Options,
-    open_sink: impl FnOnce(Side) -> Result<S, Error>,
-) -> Result<(Summary, S), Error> {
+    sink: S,
+) -> Result<Output<S>, Error> {
     options.check()?;
-    let start = |from| {
-        let offline = OfflineLink::new(options, from)?;
-        let feeder = match from {
-            Side::Ethernet => Feeder::Ethernet(Box::new(FromEthernet::new(offline))),
-            Side::Infiniband => Feeder::Infiniband(Box::new(FromInfiniband::new(offline))),
-        };
-        Ok::<_, Error>(Running { from, feeder, sink: open_sink(from)? })
-    };
     let usual_side = reader.only_link_type().map_or(Ok(Side::Ethernet), usual_side)?;
-    let (mut read, mut tally, mut first_unknown) = (0, Tally::default(), None);
-
-    // Up to the first record that shows the direction.
-    let mut running = loop {
-        let Some(mut record) = reader.next_record()? else {
-            if let Some(link) = first_unknown.filter(|_| tally.skipped.len() == 1) {
-                return Err(unknown_link(link));
-            }
-            break start(options.from.unwrap_or(usual_side))?;
-        };
-        read += 1;
-        match Frame::decode(&mut record) {
-            Ok(frame) => {
+    let mut out = Output::new(sink, options.from.unwrap_or(usual_side));
+    let (mut feeder, mut first_unknown) = (None, None);
+    while let Some(mut record) = reader.next_record()? {
+        out.summary.read += 1;
+        let result = match (Frame::decode(&mut record), &mut feeder) {
+            (Ok(frame), None) => {
                 let side = if frame.is_infiniband() { Side::Infiniband } else { Side::Ethernet };
-                let mut running = start(options.from.unwrap_or(side))?;
-                if let Err(reason) = running.feed(&record, frame, &mut tally) {
-                    tally.skip(reason, 1);
-                }
-                break running;
+                out.summary.from = options.from.unwrap_or(side);
+                feeder.insert(Feeder::start(options, &mut out)?).feed(&record, frame, &mut out)
             }
-            Err(reason) => {
-                if reason == Skip::UnknownLinkType {
-                    first_unknown.get_or_insert_with(|| describe_link(&record));
-                }
-                tally.skip(reason, 1);
+            (Ok(frame), Some(feeder)) => feeder.feed(&record, frame, &mut out),
+            (Err(reason), _) => Err(reason),
+        };
+        if let Err(reason) = result {
+            if reason == Skip::UnknownLinkType {
+                first_unknown.get_or_insert_with(|| describe_link(&record));
             }
+            out.skip(reason, 1);
         }
-    };
-    loop {
-        running.sink.end_record(reader.may_wait())?;
-        let Some(mut record) = reader.next_record()? else { break };
-        read += 1;
-        let frame = Frame::decode(&mut record);
-        if let Err(reason) = frame.and_then(|frame| running.feed(&record, frame, &mut tally)) {
-            tally.skip(reason, 1);
-        }
+        out.sink.end_record(reader.may_wait())?;
     }
 
-    if let Feeder::Infiniband(feeder) = &mut running.feeder {
-        feeder.finish(&mut tally);
+    match (feeder, first_unknown) {
+        (Some(Feeder::Infiniband(mut feeder)), _) => feeder.finish(&mut out),
+        (Some(Feeder::Ethernet(_)), _) => {}
+        // Every record was of a link type that replay does not read.
+        (None, Some(name)) if out.summary.skipped.len() == 1 => return Err(unknown_link(name)),
+        (None, _) => out.sink.begin(out.summary.from),
     }
-    let summary = Summary {
-        from: running.from,
-        read,
-        converted: tally.converted,
-        written: tally.written,
-        skipped: tally.skipped.into_iter().map(|(reason, count)| (reason.name(), count)).collect(),
-        unmapped_vlans: tally.unmapped_vlans,
-        is_cut_off: reader.was_cut_off(),
-    };
-    Ok((summary, running.sink))
+    out.summary.is_cut_off = reader.was_cut_off();
+    Ok(out)
 }
 
-/// The side of a capture that has no record to tell.
+/// The side to report for a capture with no usable record, going by its file header.
 fn usual_side(link_type: LinkType) -> Result<Side, Error> {
     match link_type {
         LinkType::ERF | LinkType::IPOIB | LinkType::INFINIBAND => Ok(Side::Infiniband),

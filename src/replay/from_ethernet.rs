@@ -9,54 +9,48 @@ use ipoib_netstack::internal::{LinkExt, group_mac, peer_mac};
 use ipoib_netstack::{DropReason, MacAddress, SendError};
 
 use super::addresses::PacketAddresses;
-use super::engine::{Sink, Tally};
 use super::nodes::stand_in_for;
 use super::offline_link::OfflineLink;
-use super::recent::Recent;
+use super::outcome::{Output, Sink};
+use super::recent::{Recent, recent};
 use crate::capture::frame::Bare;
 use crate::capture::{Record, Skip, u16_at};
 
 pub(super) struct FromEthernet {
     offline: OfflineLink,
-    /// What records without an Ethernet header have shown so far.
+    /// The MACs learnt from records that have no Ethernet header, to make headers for later ones.
     neighbours: Recent<IpAddr, MacAddress>,
-    /// Where such a record gets its header.
+    /// Room to put a header before such a record.
     scratch: Vec<u8>,
 }
 
 impl FromEthernet {
     pub fn new(offline: OfflineLink) -> Self {
-        Self { offline, neighbours: Recent::default(), scratch: Vec::new() }
+        Self { offline, neighbours: recent(), scratch: Vec::new() }
     }
 
     #[inline]
     pub fn frame(
         &mut self,
-        record: &Record<'_>,
+        record: &Record,
         frame: &[u8],
-        sink: &mut impl Sink,
-        tally: &mut Tally,
+        out: &mut Output<impl Sink>,
     ) -> Result<(), Skip> {
         // Linux's loopback interface has no addresses.
         if let Some((addresses, rest)) = frame.split_first_chunk::<12>()
             && *addresses == [0; 12]
         {
-            return self.bare(
-                record,
-                Bare::new(EtherType(u16_at(rest, 0)?), &rest[2..]),
-                sink,
-                tally,
-            );
+            let bare = Bare::new(EtherType(u16_at(rest, 0)?), &rest[2..]);
+            return self.bare(record, bare, out);
         }
-        send(&mut self.offline, record, frame, sink, tally)
+        send(&mut self.offline, record, frame, out)
     }
 
     pub fn bare(
         &mut self,
-        record: &Record<'_>,
-        bare: Bare<'_>,
-        sink: &mut impl Sink,
-        tally: &mut Tally,
+        record: &Record,
+        bare: Bare,
+        out: &mut Output<impl Sink>,
     ) -> Result<(), Skip> {
         let mut inner = bare;
         if bare.ether_type == EtherType::VLAN_TAGGED_FRAME {
@@ -65,22 +59,21 @@ impl FromEthernet {
         }
         let (destination, source) = self.macs(&inner)?;
         self.scratch.clear();
-        for part in [&destination.octets()[..], &source.octets(), &bare.ether_type.0.to_be_bytes()]
-        {
-            self.scratch.extend_from_slice(part);
-        }
+        self.scratch.extend_from_slice([destination.octets(), source.octets()].as_flattened());
+        self.scratch.extend_from_slice(&bare.ether_type.0.to_be_bytes());
         self.scratch.extend_from_slice(bare.packet);
-        send(&mut self.offline, record, &self.scratch, sink, tally)
+        send(&mut self.offline, record, &self.scratch, out)
     }
 
-    /// The destination and the source.
-    fn macs(&mut self, bare: &Bare<'_>) -> Result<(MacAddress, MacAddress), Skip> {
+    /// The destination and source MACs for a packet that was recorded without them.
+    fn macs(&mut self, bare: &Bare) -> Result<(MacAddress, MacAddress), Skip> {
         let addresses = PacketAddresses::<MacAddress>::of(bare)?;
         let recorded = bare.source.map(|mac| (addresses.source, mac));
         for (ip, mac) in [recorded, addresses.other, addresses.sender].into_iter().flatten() {
-            self.neighbours.insert(ip, mac);
+            self.neighbours.put(ip, mac);
         }
-        let mut find = |ip| self.neighbours.get(ip).unwrap_or_else(|| peer_mac(stand_in_for(ip)));
+        let mut find =
+            |ip| self.neighbours.get(&ip).copied().unwrap_or_else(|| peer_mac(stand_in_for(ip)));
         let destination = match (addresses.group, addresses.destination) {
             (Some(group), _) => group_mac(group),
             (None, Some(ip)) => find(ip),
@@ -93,37 +86,36 @@ impl FromEthernet {
 #[inline]
 fn send(
     offline: &mut OfflineLink,
-    record: &Record<'_>,
+    record: &Record,
     frame: &[u8],
-    sink: &mut impl Sink,
-    tally: &mut Tally,
+    out: &mut Output<impl Sink>,
 ) -> Result<(), Skip> {
     if record.is_cut && states_no_length(frame) {
         return Err(Skip::TRUNCATED);
     }
-    let (written_before, mut next_piece) = (tally.written, 0);
+    let (written_before, mut next_piece) = (out.summary.written, 0);
     loop {
         let result = offline.link.send_offloaded(frame, &Offload::default(), &mut next_piece);
-        let written = tally.written;
+        let written = out.summary.written;
         offline.take_sent(|envelope, payload| {
-            tally.written += 1;
-            sink.sent(record.time, envelope, payload);
+            out.summary.written += 1;
+            out.sink.sent(record.time, envelope, payload);
         });
         match result {
-            Err(SendError::Busy) if tally.written > written => {}
+            Err(SendError::Busy) if out.summary.written > written => {}
             Err(SendError::Dropped(reason)) => {
                 if reason == DropReason::UnmappedVlan {
-                    tally.unmapped_vlans.extend(EthernetHeader::parse(frame)?.0.vlan);
+                    out.summary.unmapped_vlans.extend(EthernetHeader::parse(frame)?.0.vlan);
                 }
                 return Err(reason.into());
             }
             Err(_) => return Err(DropReason::NoBuffer.into()),
-            // The link takes a frame for its own address as an answer to itself.
-            Ok(()) if tally.written == written_before => {
+            // Accepted, yet nothing left: the frame was for the link's own MAC.
+            Ok(()) if out.summary.written == written_before => {
                 return Err(DropReason::LocalDestination.into());
             }
             Ok(()) => {
-                tally.converted += 1;
+                out.summary.converted += 1;
                 return Ok(());
             }
         }

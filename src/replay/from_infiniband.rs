@@ -1,6 +1,4 @@
-//! Has the link receive a capture's InfiniBand packets.
-
-use std::time::Duration;
+//! Feeds a capture's InfiniBand packets to the link, which delivers them as Ethernet frames.
 
 use etherparse::EtherType;
 use ipoib_netstack::internal::translate::nd;
@@ -10,21 +8,22 @@ use ipoib_netstack::internal::{REASSEMBLED_MTU, same_interface};
 use ipoib_netstack::{DropReason, LinkAddress, PKey};
 
 use super::addresses::PacketAddresses;
-use super::engine::{Sink, Tally};
 use super::nodes::{Ends, Nodes};
 use super::offline_link::OfflineLink;
-use crate::capture::Skip;
+use super::outcome::{Output, Sink};
 use crate::capture::frame::Bare;
 use crate::capture::infiniband::{Packet, is_management};
 use crate::capture::reassembly::Reassembly;
+use crate::capture::{Record, Skip};
 
 pub(super) struct FromInfiniband {
     receiver: Receiver,
     reassembly: Reassembly,
-    /// Where a record without IPoIB's header gets one.
+    /// Room to put IPoIB's header before a packet that was recorded without it.
     scratch: Vec<u8>,
 }
 
+/// Names the two ends of each message, and passes the message through the link.
 struct Receiver {
     offline: OfflineLink,
     nodes: Nodes,
@@ -33,40 +32,41 @@ struct Receiver {
 
 impl FromInfiniband {
     pub fn new(offline: OfflineLink) -> Self {
-        let receiver = Receiver { offline, nodes: Nodes::default(), renamed: Vec::new() };
+        let receiver = Receiver { offline, nodes: Nodes::new(), renamed: Vec::new() };
         Self { receiver, reassembly: Reassembly::default(), scratch: Vec::new() }
     }
 
     #[inline]
     pub fn packet(
         &mut self,
-        time: Duration,
+        record: &Record,
         bytes: &[u8],
-        sink: &mut impl Sink,
-        tally: &mut Tally,
+        out: &mut Output<impl Sink>,
     ) -> Result<(), Skip> {
         let packet = Packet::parse(bytes)?;
         if is_management(&packet.envelope) {
             return Err(Skip::Management);
         }
-        let message = self.reassembly.push(&packet, |reason, records| tally.skip(reason, records));
+        let message = self.reassembly.push(&packet, |reason, records| out.skip(reason, records));
         let Some(message) = message else { return Ok(()) };
-        match self.receiver.message(&packet, message.payload, |frame| sink.delivered(time, frame)) {
+        match self
+            .receiver
+            .message(&packet, message.payload, |frame| out.sink.delivered(record.time, frame))
+        {
             Ok(()) => {
-                tally.converted += message.packets;
-                tally.written += 1;
+                out.summary.converted += message.packets;
+                out.summary.written += 1;
             }
-            Err(reason) => tally.skip(reason, message.packets),
+            Err(reason) => out.skip(reason, message.packets),
         }
         Ok(())
     }
 
     pub fn bare(
         &mut self,
-        time: Duration,
-        bare: Bare<'_>,
-        sink: &mut impl Sink,
-        tally: &mut Tally,
+        record: &Record,
+        bare: Bare,
+        out: &mut Output<impl Sink>,
     ) -> Result<(), Skip> {
         if ENCAPSULATION_LEN + bare.packet.len() > REASSEMBLED_MTU.bytes() {
             return Err(DropReason::TooBig.into());
@@ -77,24 +77,24 @@ impl FromInfiniband {
         self.scratch.clear();
         self.scratch.extend_from_slice(&[high, low, 0, 0]);
         self.scratch.extend_from_slice(bare.packet);
-        let deliver = |frame: &[u8]| sink.delivered(time, frame);
+        let deliver = |frame: &[u8]| out.sink.delivered(record.time, frame);
         self.receiver.receive(None, &ends, &addresses, &self.scratch, deliver)?;
-        tally.converted += 1;
-        tally.written += 1;
+        out.summary.converted += 1;
+        out.summary.written += 1;
         Ok(())
     }
 
-    pub fn finish(&mut self, tally: &mut Tally) {
-        self.reassembly.finish(|reason, records| tally.skip(reason, records));
+    pub fn finish(&mut self, out: &mut Output<impl Sink>) {
+        self.reassembly.finish(|reason, records| out.skip(reason, records));
     }
 }
 
 impl Receiver {
-    /// `last` is the packet that completed it.
+    /// Delivers a whole message. `last` is its last packet, whose headers name the two ends.
     #[inline]
     fn message(
         &mut self,
-        last: &Packet<'_>,
+        last: &Packet,
         payload: &[u8],
         deliver: impl FnOnce(&[u8]),
     ) -> Result<(), Skip> {
@@ -114,8 +114,8 @@ impl Receiver {
         payload: &[u8],
         deliver: impl FnOnce(&[u8]),
     ) -> Result<(), Skip> {
-        let said = [addresses.sender, addresses.other];
-        if said.iter().flatten().all(|&(_, said)| same_interface(self.nodes.name_of(said), said)) {
+        let stated = [addresses.sender, addresses.other];
+        if stated.iter().flatten().all(|&(_, at)| same_interface(self.nodes.name_of(at), at)) {
             self.offline.inject(pkey, ends, payload)?;
         } else {
             self.rename(payload)?;
@@ -124,7 +124,7 @@ impl Receiver {
         self.offline.receive(deliver)
     }
 
-    /// Copies an ARP or ND payload, with each node under the stand-in that it has had so far.
+    /// Copies an ARP or ND payload to `renamed`, with each link address replaced by its node's name.
     fn rename(&mut self, payload: &[u8]) -> Result<(), Skip> {
         let ether_type = Bare::encapsulated(payload)?.ether_type;
         payload.clone_into(&mut self.renamed);

@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use ipoib_netstack::{Gid, Guid, Lid, LinkAddress, PKey, Qpn};
 
 use super::addresses::{Binding, PacketAddresses};
-use super::recent::Recent;
+use super::recent::{Recent, recent};
 use crate::capture::infiniband::{Packet, Part};
 
 /// In a link address: its holder accepts reliable connections.
@@ -28,13 +28,12 @@ struct Node {
     gid: Option<Gid>,
 }
 
-/// The names of the two ends of a packet. A group has none.
+/// The names of a packet's sender and receiver. A multicast packet has no `destination`.
 pub(super) struct Ends {
     pub source: Name,
     pub destination: Option<Name>,
 }
 
-#[derive(Default)]
 pub(super) struct Nodes {
     by_address: Recent<(Qpn, Gid), Name>,
     by_queue: Recent<(PartitionPort, Qpn), Node>,
@@ -44,6 +43,10 @@ pub(super) struct Nodes {
 }
 
 impl Nodes {
+    pub fn new() -> Self {
+        Self { by_address: recent(), by_queue: recent(), by_ip: recent(), connected: recent() }
+    }
+
     pub fn of_packet(
         &mut self,
         packet: &Packet<'_>,
@@ -73,8 +76,9 @@ impl Nodes {
         let [sender, _] =
             [addresses.sender, addresses.other].map(|binding| Some(self.bind(binding?)));
         let mut find = |ip| {
-            let node = self.by_ip.get(ip).unwrap_or(Node { name: stand_in_for(ip), gid: None });
-            self.by_ip.insert(ip, node);
+            let node =
+                self.by_ip.get(&ip).copied().unwrap_or(Node { name: stand_in_for(ip), gid: None });
+            self.by_ip.put(ip, node);
             node.name
         };
         let source = sender.unwrap_or_else(|| find(addresses.source));
@@ -86,29 +90,33 @@ impl Nodes {
         self.identify(address, None).name
     }
 
-    /// `qpn` is absent in connected mode. `said` is what the payload gives as this end's address.
+    /// The name of one end of a packet. `qpn` is absent in connected mode. `stated` is the address
+    /// that the packet's ARP or neighbour discovery gives for this end.
     #[inline]
     fn end(
         &mut self,
         port: PartitionPort,
         qpn: Option<Qpn>,
         gid: Option<Gid>,
-        said: Option<Binding<LinkAddress>>,
+        stated: Option<Binding<LinkAddress>>,
     ) -> Name {
-        // A proxy speaks for another queue pair.
-        let said = said.map(|(_, said)| said).filter(|said| qpn.is_none_or(|qpn| qpn == said.qpn));
-        if let Some(said) = said.filter(|said| said.flags & CONNECTED_MODE != 0) {
-            self.connected.insert(port, said.qpn);
+        // An address with another QPN than the packet's is proxy ARP or ND, and names another node.
+        let stated = stated
+            .map(|(_, stated)| stated)
+            .filter(|stated| qpn.is_none_or(|qpn| qpn == stated.qpn));
+        if let Some(stated) = stated.filter(|stated| stated.flags & CONNECTED_MODE != 0) {
+            self.connected.put(port, stated.qpn);
         }
-        let qpn = qpn.or(said.map(|said| said.qpn)).or_else(|| self.connected.get(port));
+        let qpn =
+            qpn.or(stated.map(|stated| stated.qpn)).or_else(|| self.connected.get(&port).copied());
         let qpn = qpn.unwrap_or(UNKNOWN_QPN);
-        let gid = said.map(|said| said.gid).or(gid);
-        let known = self.by_queue.get((port, qpn));
+        let gid = stated.map(|stated| stated.gid).or(gid);
+        let known = self.by_queue.get(&(port, qpn)).copied();
         if let Some(node) = known.filter(|node| gid.is_none() || gid == node.gid) {
             return node.name;
         }
 
-        let earlier = known.or_else(|| self.by_queue.remove((port, UNKNOWN_QPN)));
+        let earlier = known.or_else(|| self.by_queue.pop(&(port, UNKNOWN_QPN)));
         let node = match gid.filter(|_| qpn != UNKNOWN_QPN) {
             Some(gid) => self.identify(LinkAddress::new(qpn, gid), earlier),
             None => earlier.unwrap_or_else(|| {
@@ -116,41 +124,38 @@ impl Nodes {
                 Node { name: LinkAddress::new(qpn, Gid::link_local(guid)), gid: None }
             }),
         };
-        self.by_queue.insert((port, qpn), node);
-        if qpn != UNKNOWN_QPN && self.connected.get(port).is_none() {
-            self.connected.insert(port, qpn);
+        self.by_queue.put((port, qpn), node);
+        if qpn != UNKNOWN_QPN && self.connected.get(&port).is_none() {
+            self.connected.put(port, qpn);
         }
         node.name
     }
 
     fn bind(&mut self, (ip, address): Binding<LinkAddress>) -> Name {
-        // Every node that has no IP address yet sends from this one.
+        // 0.0.0.0 and :: identify nobody: every node without an address sends from them.
         if ip.is_unspecified() {
             return self.name_of(address);
         }
-        let earlier = self.by_ip.get(ip);
+        let earlier = self.by_ip.get(&ip).copied();
         let node = self.identify(address, earlier);
-        self.by_ip.insert(ip, node);
+        self.by_ip.put(ip, node);
         node.name
     }
 
-    /// An address that is new takes over the stand-in that its holder has had, if any.
-    fn identify(
-        &mut self,
-        LinkAddress { qpn, gid, .. }: LinkAddress,
-        earlier: Option<Node>,
-    ) -> Node {
-        let name = self.by_address.get((qpn, gid)).unwrap_or_else(|| {
+    /// The node with this link address. If it is new and `earlier` has a stand-in name, it keeps that.
+    fn identify(&mut self, address: LinkAddress, earlier: Option<Node>) -> Node {
+        let LinkAddress { qpn, gid, .. } = address;
+        let name = self.by_address.get(&(qpn, gid)).copied().unwrap_or_else(|| {
             let stand_in = earlier.filter(|node| node.gid.is_none()).map(|node| node.name);
             let name = stand_in.unwrap_or(LinkAddress::new(qpn, gid));
-            self.by_address.insert((qpn, gid), name);
+            self.by_address.put((qpn, gid), name);
             name
         });
         Node { name, gid: Some(gid) }
     }
 }
 
-/// For a node of which only an IP address is known.
+/// A made-up link address for a node of which only an IP address is known.
 pub(super) fn stand_in_for(ip: IpAddr) -> LinkAddress {
     let ip: Ipv6Addr = match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),

@@ -9,7 +9,7 @@ use ipoib_netstack::{Config, DropReason, Gid, Guid, Lid, Link, PKey, Qpn};
 use smoltcp::time::Duration;
 
 use super::nodes::Ends;
-use super::{Options, Side};
+use super::options::{Options, Side};
 use crate::capture::Skip;
 use crate::soft::{Fabric, LocalPort, PortConfig, PortId};
 use crate::{Error, ErrorKind};
@@ -18,9 +18,10 @@ use crate::{Error, ErrorKind};
 const PORT_GUID: Guid = Guid::new(0x0272_6570_6c61_7900);
 pub(super) const PORT_GID: Gid = Gid::link_local(PORT_GUID);
 const PORT_LID: Lid = Lid::new(2);
-/// Stations whose MACs hash alike get different QPNs only while both are in the table.
+/// For Ethernet input. It is large because two stations whose MACs hash alike get different QPNs
+/// only while both are in the table.
 const TABLE_LEN: usize = 16_384;
-/// From InfiniBand, a peer or station that has made room is just the same when it comes back, and
+/// For InfiniBand input. There an evicted peer or station gets the same MAC when it returns, and
 /// making it anew costs less than the cache misses of a large table.
 const CACHED_TABLE_LEN: usize = 256;
 /// Each record leaves the pools before the next comes, so a few slots do, and stay in the cache.
@@ -33,14 +34,14 @@ pub(super) struct OfflineLink {
     port: PortId,
     /// Untagged first.
     partitions: Vec<JoinedPartition>,
-    /// The link's count of requests when the subnet administrator last forgot its groups.
+    /// The link's `sa_requests` counter when the fabric's groups were last deleted to save memory.
     requests_forgotten: u64,
 }
 
 #[derive(Clone, Copy)]
 struct JoinedPartition {
     vlan: Option<u16>,
-    /// Of a packet for its broadcast group.
+    /// The headers of a packet to its broadcast group, on which injected packets are modelled.
     broadcast: Envelope,
 }
 
@@ -61,7 +62,8 @@ impl Options {
         check_config(&self.config(Side::Ethernet))
     }
 
-    /// From InfiniBand the key is never seen, so one is taken that no tag has.
+    /// The P_Key of untagged frames. With InfiniBand input it never shows in the output, so any key
+    /// that no VLAN uses will do.
     fn untagged_pkey(&self, from: Side) -> PKey {
         let is_free = |pkey: &PKey| !self.vlans.iter().any(|vlan| vlan.pkey.same_partition(*pkey));
         let spare = (0x8001..=0xffff).rev().map(PKey::new).find(is_free);
@@ -108,7 +110,7 @@ impl OfflineLink {
 
     #[inline]
     fn poll(&mut self) {
-        // A link's clock never goes back.
+        // The link ignores a time before its latest, so this leaves its clock standing.
         self.link.poll(smoltcp::time::Instant::ZERO);
     }
 
@@ -130,7 +132,8 @@ impl OfflineLink {
 
     /// Hands the port a datagram. A key that no tag is mapped to is the untagged partition's.
     ///
-    /// The GRH tells the link the source's name, and the destination is made a station.
+    /// The source's name goes into the GRH, from which the link derives its MAC. The destination is
+    /// opened as a station of the link, so that the packet has a queue pair to arrive on.
     #[inline]
     pub fn inject(&mut self, pkey: Option<PKey>, ends: &Ends, payload: &[u8]) -> Result<(), Skip> {
         let tagged = self.partitions[1..].iter().find(|other| Some(other.broadcast.pkey) == pkey);
@@ -155,7 +158,7 @@ impl OfflineLink {
     }
 }
 
-/// None until all are up.
+/// The link's partitions, or `None` until each has joined its broadcast group.
 fn partitions(link: &Link<LocalPort>) -> Option<Vec<JoinedPartition>> {
     let describe = |partition: ipoib_netstack::report::Partition<'_>| {
         let group = partition.broadcast?;

@@ -1,0 +1,129 @@
+//! What a replay gives back, and how it is gathered while the replay runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ipoib_netstack::internal::wire::datagram::Envelope;
+use ipoib_netstack::{Gid, PKey, Qpn};
+
+use super::options::Side;
+use crate::Error;
+use crate::capture::Skip;
+
+/// What became of a capture's records: `read` is `converted` plus all that are `skipped`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The side that they entered the link from.
+    pub from: Side,
+    /// Whole records in the capture.
+    pub read: u64,
+    /// Records that came out on the other side.
+    pub converted: u64,
+    /// Packets that they came out as. Segmentation makes more, and reassembly fewer.
+    pub written: u64,
+    /// The other records, by reason, such as `not_ip`, `management` or `truncated`.
+    pub skipped: BTreeMap<&'static str, u64>,
+    /// The tags of the frames that were skipped as `unmapped_vlan`.
+    pub unmapped_vlans: BTreeSet<u16>,
+    /// Whether the capture ends in the middle of a record.
+    pub is_cut_off: bool,
+}
+
+/// A datagram that the link sent to the fabric.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sent {
+    /// The time of the record that caused it, since the Unix epoch.
+    pub time: Duration,
+    /// Its partition.
+    pub pkey: PKey,
+    /// The queue pair that stands for the frame's source MAC.
+    pub source: Qpn,
+    /// The one that stands for its destination MAC, or [`Qpn::MULTICAST`].
+    pub destination: Qpn,
+    /// The MGID, if it went to a group.
+    pub group: Option<Gid>,
+    /// IPoIB's four-byte header, then the ARP or IP packet.
+    pub payload: Vec<u8>,
+}
+
+/// A frame that the link delivered to the host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Delivered {
+    /// The time of the record that completed it, since the Unix epoch.
+    pub time: Duration,
+    /// The frame, from its Ethernet header on.
+    pub bytes: Vec<u8>,
+}
+
+/// All that came out of the link, in the capture's order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What Ethernet input became.
+    pub sent: Vec<Sent>,
+    /// What InfiniBand input became.
+    pub delivered: Vec<Delivered>,
+    /// The counts.
+    pub summary: Summary,
+}
+
+/// Takes the packets that come out of the link.
+pub(super) trait Sink {
+    /// Called once, before any packet, with the side on which the capture enters the link.
+    fn begin(&mut self, _from: Side) {}
+
+    fn sent(&mut self, time: Duration, envelope: &Envelope, payload: &[u8]);
+
+    fn delivered(&mut self, time: Duration, frame: &[u8]);
+
+    /// Called after each record. `may_wait` says that reading the next one could block.
+    fn end_record(&mut self, _may_wait: bool) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// Keeps every packet in memory, for an [`Outcome`].
+impl Sink for (Vec<Sent>, Vec<Delivered>) {
+    fn sent(&mut self, time: Duration, envelope: &Envelope, payload: &[u8]) {
+        self.0.push(Sent {
+            time,
+            pkey: envelope.pkey,
+            source: envelope.source_qpn,
+            destination: envelope.destination_qpn,
+            group: envelope.grh.map(|grh| grh.route.gid).filter(|gid| gid.is_multicast()),
+            payload: payload.to_vec(),
+        });
+    }
+
+    fn delivered(&mut self, time: Duration, frame: &[u8]) {
+        self.1.push(Delivered { time, bytes: frame.to_vec() });
+    }
+}
+
+/// Where a running replay puts its packets and its counts.
+pub(super) struct Output<S> {
+    pub sink: S,
+    pub summary: Summary,
+}
+
+impl<S> Output<S> {
+    pub fn new(sink: S, from: Side) -> Self {
+        let summary = Summary {
+            from,
+            read: 0,
+            converted: 0,
+            written: 0,
+            skipped: BTreeMap::new(),
+            unmapped_vlans: BTreeSet::new(),
+            is_cut_off: false,
+        };
+        Self { sink, summary }
+    }
+
+    pub fn skip(&mut self, reason: Skip, records: u64) {
+        *self.summary.skipped.entry(reason.name()).or_default() += records;
+    }
+}
