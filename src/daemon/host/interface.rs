@@ -1,41 +1,42 @@
 //! Reading and changing a network interface's settings, as `ip` would.
 
 use std::io;
-use std::net::IpAddr;
 
 use ipnet::IpNet;
 use ipoib_netstack::MacAddress;
+use netlink_packet_core::{
+    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NlasIterator,
+    Parseable, parse_ip, parse_mac, parse_u32,
+};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeader, AddressHeaderFlags, AddressMessage,
+};
+use netlink_packet_route::link::{
+    BridgeMulticastRouterType, InfoBridgePort, LinkAttribute, LinkExtentMask, LinkFlags,
+    LinkHeader, LinkMessage, Prop,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use super::names::InterfaceName;
-use super::netlink::{self, Request, find, terminated, text, u32_at};
+use super::netlink::{Request, find, to_bytes};
 
-// From linux/if_link.h, linux/if_bridge.h, linux/netconf.h and linux/rtnetlink.h.
+// From linux/if_link.h and linux/netconf.h.
 const IFLA_PROP_LIST: u16 = 52;
-const IFLA_ALT_IFNAME: u16 = 53;
 const IFLA_TUN_TYPE: u16 = 3;
 const IFLA_TUN_PERSIST: u16 = 6;
-const IFLA_BRPORT_MULTICAST_ROUTER: u16 = 25;
-const MDB_RTR_TYPE_PERM: u8 = 2;
 const NETCONFA_IFINDEX: u16 = 1;
 const NETCONFA_FORWARDING: u16 = 2;
-const RTM_NEWLINKPROP: u16 = 108;
-const RTM_DELLINKPROP: u16 = 109;
-const RTEXT_FILTER_SKIP_STATS: u32 = 1 << 3;
-
-const LINK_HEADER_LEN: usize = 16;
-const ADDRESS_HEADER_LEN: usize = 8;
-const NETCONF_HEADER_LEN: usize = 4;
 
 /// An interface of the calling thread's network namespace. It may be renamed meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Interface {
+pub struct HostInterface {
     index: u32,
 }
 
 /// What the kernel says of an interface.
 #[derive(Debug)]
 pub struct Description {
-    pub interface: Interface,
+    pub interface: HostInterface,
     pub mac: Option<MacAddress>,
     pub mtu: usize,
     /// Whether it is a port of a bridge or the like.
@@ -54,15 +55,14 @@ pub struct AssignedAddress {
     pub is_tentative: bool,
 }
 
-impl Interface {
+impl HostInterface {
     pub fn find(name: &InterfaceName) -> io::Result<Option<Description>> {
-        let request = Self { index: 0 }.request(libc::RTM_GETLINK, 0);
-        describe(request.with(libc::IFLA_IFNAME, &terminated(name.as_str())))
+        describe(Self { index: 0 }.message([LinkAttribute::IfName(name.to_string())]))
     }
 
     /// `None` once it has been deleted or moved to another namespace.
     pub fn describe(self) -> io::Result<Option<Description>> {
-        describe(self.request(libc::RTM_GETLINK, 0))
+        describe(self.message([]))
     }
 
     pub fn index(self) -> u32 {
@@ -70,140 +70,163 @@ impl Interface {
     }
 
     pub fn set_mac(self, mac: MacAddress) -> io::Result<()> {
-        self.set(libc::IFLA_ADDRESS, &mac.octets())
+        set(self.message([LinkAttribute::Address(mac.octets().into())]))
     }
 
     pub fn set_mtu(self, mtu: usize) -> io::Result<()> {
-        self.set(libc::IFLA_MTU, &(mtu as u32).to_ne_bytes())
+        set(self.message([LinkAttribute::Mtu(mtu as u32)]))
     }
 
     pub fn set_up(self) -> io::Result<()> {
-        let header = self.header(libc::AF_UNSPEC, libc::IFF_UP as u32);
-        Request::new(libc::RTM_SETLINK, 0, &header).send()
+        let mut message = self.message([]);
+        (message.header.flags, message.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        set(message)
     }
 
-    /// A snooping bridge sends a group only to ports that have reported it, and IPoIB hosts report
-    /// to groups that we may not hear. As a router port we get every group.
+    /// Also makes it a multicast router port. A snooping bridge sends other ports only the groups
+    /// that they have reported, and we may not hear the reports of IPoIB hosts.
     pub fn join_bridge(self, bridge: Self) -> io::Result<()> {
-        self.set(libc::IFLA_MASTER, &bridge.index.to_ne_bytes())?;
-        Request::new(libc::RTM_SETLINK, 0, &self.header(libc::AF_BRIDGE, 0))
-            .with_nested(libc::IFLA_PROTINFO, IFLA_BRPORT_MULTICAST_ROUTER, &[MDB_RTR_TYPE_PERM])
-            .send()
+        set(self.message([LinkAttribute::Controller(bridge.index)]))?;
+        // The crate's `ProtoInfoBridge` lacks this setting.
+        let router = InfoBridgePort::MulticastRouter(BridgeMulticastRouterType::Permanent);
+        let settings = DefaultNla::new(libc::IFLA_PROTINFO | NLA_F_NESTED, to_bytes(&router));
+        let mut message = self.message([LinkAttribute::Other(settings)]);
+        message.header.interface_family = AddressFamily::Bridge;
+        set(message)
     }
 
     pub fn add_alternative_name(self, name: &str) -> io::Result<()> {
-        self.change_alternative_name(RTM_NEWLINKPROP, name)
+        Request::new(Message::NewLinkProp(self.naming(name)), 0).send()
     }
 
     pub fn remove_alternative_name(self, name: &str) -> io::Result<()> {
-        self.change_alternative_name(RTM_DELLINKPROP, name)
-    }
-
-    fn change_alternative_name(self, kind: u16, name: &str) -> io::Result<()> {
-        self.request(kind, 0).with_nested(IFLA_PROP_LIST, IFLA_ALT_IFNAME, &terminated(name)).send()
+        Request::new(Message::DelLinkProp(self.naming(name)), 0).send()
     }
 
     /// The address is usable at once: IPv6 duplicate detection is skipped.
     pub fn add_address(self, cidr: IpNet) -> io::Result<()> {
-        let (address, prefix_len) = (cidr.addr(), cidr.prefix_len());
-        let start = |family: libc::c_int, flags: u32, octets: &[u8]| {
-            let header = [[family as u8, prefix_len, flags as u8, 0], self.index.to_ne_bytes()];
-            let create = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
-            Request::new(libc::RTM_NEWADDR, create, header.as_flattened())
-                .with(libc::IFA_LOCAL, octets)
-        };
-        match address {
-            IpAddr::V4(address) if prefix_len <= 30 => {
-                let broadcast = address.to_bits() | u32::MAX >> prefix_len;
-                start(libc::AF_INET, 0, &address.octets())
-                    .with(libc::IFA_BROADCAST, &broadcast.to_be_bytes())
+        let mut message = AddressMessage::default();
+        let AddressMessage { header, attributes, .. } = &mut message;
+        (header.index, header.prefix_len) = (self.index, cidr.prefix_len());
+        attributes.push(AddressAttribute::Local(cidr.addr()));
+        if let IpNet::V4(cidr) = cidr {
+            header.family = AddressFamily::Inet;
+            // A /31 or /32 has no broadcast address (RFC 3021).
+            if cidr.prefix_len() <= 30 {
+                attributes.push(AddressAttribute::Broadcast(cidr.broadcast()));
             }
-            IpAddr::V4(address) => start(libc::AF_INET, 0, &address.octets()),
-            IpAddr::V6(address) => start(libc::AF_INET6, libc::IFA_F_NODAD, &address.octets()),
+        } else {
+            (header.family, header.flags) = (AddressFamily::Inet6, AddressHeaderFlags::Nodad);
         }
-        .send()
+        Request::new(Message::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE).send()
     }
 
     /// The first `limit` of its addresses.
     pub fn addresses(self, limit: usize) -> io::Result<Vec<AssignedAddress>> {
-        let mut addresses = Vec::new();
-        Request::new(libc::RTM_GETADDR, libc::NLM_F_DUMP, &[0; ADDRESS_HEADER_LEN]).ask(
-            |body| {
-                if u32_at(body, 4) == Some(self.index) && addresses.len() < limit {
-                    addresses.extend(parse_address(body));
-                }
-            },
-        )?;
-        Ok(addresses)
+        let request = Request::new(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP);
+        request.ask(limit, |body| parse_address(body, self.index))
     }
 
     /// The interface's `forwarding` sysctl. False where IPv6 is disabled.
     pub fn forwards_ipv6(self) -> bool {
-        let mut forwards = false;
-        let asked = Request::new(libc::RTM_GETNETCONF, 0, &[libc::AF_INET6 as u8])
-            .with(NETCONFA_IFINDEX, &self.index.to_ne_bytes())
-            .ask(|body| {
-                let value =
-                    body.get(NETCONF_HEADER_LEN..).and_then(|all| find(all, NETCONFA_FORWARDING));
-                forwards = value.and_then(|value| u32_at(value, 0)).is_some_and(|value| value != 0);
-            });
-        asked.is_ok() && forwards
+        let header = [libc::AF_INET6 as u8, 0, 0, 0];
+        let index = to_bytes(&DefaultNla::new(NETCONFA_IFINDEX, self.index.to_ne_bytes().into()));
+        let parse =
+            |body: &[u8]| parse_u32(find(body.get(header.len()..)?, NETCONFA_FORWARDING)?).ok();
+        let request = Request::raw(libc::RTM_GETNETCONF, 0, &[&header, &index[..]].concat());
+        request.ask(1, parse).is_ok_and(|values| values.iter().any(|&value| value != 0))
     }
 
-    fn set(self, attribute: u16, value: &[u8]) -> io::Result<()> {
-        self.request(libc::RTM_SETLINK, 0).with(attribute, value).send()
+    fn naming(self, name: &str) -> LinkMessage {
+        self.message([LinkAttribute::PropList(vec![Prop::AltIfName(name.into())])])
     }
 
-    fn request(self, kind: u16, flags: libc::c_int) -> Request {
-        Request::new(kind, flags, &self.header(libc::AF_UNSPEC, 0))
-    }
-
-    /// A `struct ifinfomsg` that turns `flags` on.
-    fn header(self, family: libc::c_int, flags: u32) -> Vec<u8> {
-        let flags = flags.to_ne_bytes();
-        [[family as u8, 0, 0, 0], self.index.to_ne_bytes(), flags, flags].concat()
+    fn message(self, attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessage {
+        let mut message = LinkMessage::default();
+        (message.header.index, message.attributes) = (self.index, attributes.into());
+        message
     }
 }
 
-fn describe(request: Request) -> io::Result<Option<Description>> {
-    let mut description = None;
-    let request = request.with(libc::IFLA_EXT_MASK, &RTEXT_FILTER_SKIP_STATS.to_ne_bytes());
-    match request.ask(|body| description = parse_link(body)) {
+fn set(message: LinkMessage) -> io::Result<()> {
+    Request::new(Message::SetLink(message), 0).send()
+}
+
+fn describe(mut message: LinkMessage) -> io::Result<Option<Description>> {
+    message.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+    match Request::new(Message::GetLink(message), 0).ask(1, parse_link) {
         Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
-        result => result.map(|()| description),
+        result => Ok(result?.pop()),
     }
 }
 
 fn parse_link(body: &[u8]) -> Option<Description> {
-    let all = body.get(LINK_HEADER_LEN..)?;
+    let header = LinkHeader::parse(body).ok()?;
+    let all = body.get(header.buffer_len()..)?;
     let info = find(all, libc::IFLA_LINKINFO).unwrap_or_default();
-    let kind = find(info, libc::IFLA_INFO_KIND).map(text).unwrap_or_default();
+    let kind = find(info, libc::IFLA_INFO_KIND).unwrap_or_default();
     let data = find(info, libc::IFLA_INFO_DATA).unwrap_or_default();
-    let properties = netlink::attributes(find(all, IFLA_PROP_LIST).unwrap_or_default());
+    let properties = NlasIterator::new(find(all, IFLA_PROP_LIST).unwrap_or_default()).flatten();
+    let names = properties.filter_map(|property| match Prop::parse(&property) {
+        Ok(Prop::AltIfName(name)) => Some(name),
+        _ => None,
+    });
     Some(Description {
-        interface: Interface { index: u32_at(body, 4)? },
-        mac: find(all, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).map(MacAddress::new),
-        mtu: u32_at(find(all, libc::IFLA_MTU)?, 0)? as usize,
-        is_enslaved: find(info, libc::IFLA_INFO_SLAVE_KIND).is_some_and(|kind| text(kind) != "vrf"),
-        is_running: u32_at(body, 8).is_some_and(|flags| flags & libc::IFF_RUNNING as u32 != 0),
-        is_bridge: kind == "bridge",
-        is_persistent_tap: kind == "tun"
+        interface: HostInterface { index: header.index },
+        mac: find(all, libc::IFLA_ADDRESS).and_then(|mac| parse_mac(mac).ok()).map(MacAddress::new),
+        mtu: parse_u32(find(all, libc::IFLA_MTU)?).ok()? as usize,
+        is_enslaved: find(info, libc::IFLA_INFO_SLAVE_KIND).is_some_and(|kind| kind != b"vrf\0"),
+        is_running: header.flags.contains(LinkFlags::Running),
+        is_bridge: kind == b"bridge\0",
+        is_persistent_tap: kind == b"tun\0"
             && find(data, IFLA_TUN_TYPE) == Some(&[libc::IFF_TAP as u8])
             && find(data, IFLA_TUN_PERSIST) == Some(&[1]),
-        alternative_names: properties
-            .filter(|&(kind, _)| kind == IFLA_ALT_IFNAME)
-            .map(|(_, name)| text(name))
-            .collect(),
+        alternative_names: names.collect(),
     })
 }
 
-fn parse_address(body: &[u8]) -> Option<AssignedAddress> {
-    let (&[_, prefix_len, flags, ..], all) = body.split_first_chunk::<ADDRESS_HEADER_LEN>()?;
+/// `None` for an address of another interface than `index`.
+fn parse_address(body: &[u8], index: u32) -> Option<AssignedAddress> {
+    let header = AddressHeader::parse(body).ok().filter(|header| header.index == index)?;
+    let all = body.get(header.buffer_len()..)?;
     // With a peer configured, IFA_ADDRESS is the peer's.
     let octets = find(all, libc::IFA_LOCAL).or_else(|| find(all, libc::IFA_ADDRESS))?;
-    let address = (<[u8; 4]>::try_from(octets).map(IpAddr::from))
-        .or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from))
-        .ok()?;
-    let is_tentative = u32::from(flags) & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) != 0;
-    Some(AssignedAddress { cidr: IpNet::new(address, prefix_len).ok()?, is_tentative })
+    let cidr = IpNet::new(parse_ip(octets).ok()?, header.prefix_len).ok()?;
+    let unusable = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
+    Some(AssignedAddress { cidr, is_tentative: header.flags.intersects(unusable) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A `struct rtattr` and its value, padded.
+    fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+        let len = (4 + value.len() as u16).to_ne_bytes();
+        let mut bytes = [&len, &kind.to_ne_bytes(), value].concat();
+        bytes.resize(bytes.len().next_multiple_of(4), 0);
+        bytes
+    }
+
+    #[test]
+    fn attributes_that_the_crate_cannot_parse_cost_none_of_the_others() {
+        // IFLA_BR_FORWARD_DELAY and IFLA_TXQLEN, grown to 64 bits; a name that is not UTF-8.
+        let data = attribute(libc::IFLA_INFO_DATA, &attribute(1, &[0; 8]));
+        let info = [attribute(libc::IFLA_INFO_KIND, b"bridge\0"), data].concat();
+        let names = [attribute(53, b"\xff\0"), attribute(53, b"other\0")].concat();
+        let body = [
+            [0, 7, libc::IFF_RUNNING, 0].map(i32::to_ne_bytes).concat(),
+            attribute(libc::IFLA_TXQLEN, &[0; 8]),
+            attribute(libc::IFLA_LINKINFO, &info),
+            attribute(IFLA_PROP_LIST | 0x8000, &names),
+            attribute(libc::IFLA_MTU, &2044_u32.to_ne_bytes()),
+        ]
+        .concat();
+        assert!(LinkMessage::parse(&body[..]).is_err());
+
+        let link = parse_link(&body).unwrap();
+        assert_eq!((link.interface.index(), link.mtu), (7, 2044));
+        assert!(link.is_bridge && link.is_running && !link.is_enslaved);
+        assert_eq!(link.alternative_names, ["other"]);
+    }
 }

@@ -5,6 +5,6 @@ mod monitor;
 mod names;
 mod netlink;
 
-pub use interface::Interface as HostInterface;
+pub use interface::HostInterface;
 pub use monitor::{HostView, Monitor};
 pub use names::InterfaceName;

@@ -7,7 +7,7 @@ use ipoib_netstack::MacAddress;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
-use super::interface::{AssignedAddress, Interface};
+use super::interface::{AssignedAddress, HostInterface};
 use super::netlink;
 
 const MAX_ADDRESSES: usize = 1024;
@@ -18,18 +18,18 @@ pub struct HostView {
     pub addresses: Vec<AssignedAddress>,
     pub mtu: usize,
     pub forwards_ipv6: bool,
-    /// Where the host takes frames for these addresses. A bridge port takes none of its own.
+    /// The MAC at which the host answers for these addresses. `None` on a port of a bridge or bond.
     pub mac: Option<MacAddress>,
 }
 
 pub struct Monitor {
-    interface: Interface,
+    interface: HostInterface,
     notifications: OwnedFd,
     buffer: Vec<u8>,
 }
 
 impl Monitor {
-    pub fn new(interface: Interface) -> io::Result<Self> {
+    pub fn new(interface: HostInterface) -> io::Result<Self> {
         let groups = [
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
@@ -59,9 +59,10 @@ impl Monitor {
             match net::recv(&self.notifications, &mut self.buffer[..], flags) {
                 Ok((len, _)) => {
                     // Link and address messages both hold the index at offset 4.
-                    changed |= netlink::messages(&self.buffer[..len]).any(|(kind, body)| {
-                        kind == libc::RTM_NEWNETCONF
-                            || netlink::u32_at(body, 4) == Some(self.interface.index())
+                    let index = self.interface.index().to_ne_bytes();
+                    changed |= netlink::messages(&self.buffer[..len]).any(|message| {
+                        message.message_type() == libc::RTM_NEWNETCONF
+                            || message.payload().get(4..8) == Some(&index)
                     });
                 }
                 Err(Errno::NOBUFS) => changed = true,

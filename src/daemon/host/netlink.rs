@@ -1,74 +1,91 @@
-//! The framing of rtnetlink (netlink(7), rtnetlink(7)). Integers are in host order.
+//! Requests to the kernel over rtnetlink (netlink(7), rtnetlink(7)), and their answers.
 //!
-//! Only the attributes that we ask for are looked at, so a newer kernel's additions do no harm.
+//! `netlink-packet-route` refuses a whole message over one attribute that it cannot parse, which a
+//! newer kernel may send. So answers are searched with [`find`], for just the attributes we need.
 
-use std::io;
-use std::iter;
 use std::os::fd::OwnedFd;
+use std::{io, iter};
 
+use netlink_packet_core::{
+    Emitable, NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
+    NetlinkBuffer, NetlinkHeader, NlasIterator, parse_i32,
+};
+use netlink_packet_route::RouteNetlinkMessage;
 use rustix::io::retry_on_intr;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-const HEADER_LEN: usize = 16;
-const ATTRIBUTE_HEADER_LEN: usize = 4;
-const ALIGNMENT: usize = 4;
-const NESTED: u16 = libc::NLA_F_NESTED as u16;
 /// The most that the kernel puts in one datagram of a dump.
 pub const DATAGRAM_LEN: usize = 32 * 1024;
+/// How often a dump is tried while the kernel says that the list changed during it.
+const MAX_DUMP_ATTEMPTS: usize = 5;
 
-/// A message to the kernel: a fixed part, then attributes.
+/// A message to the kernel of the calling thread's network namespace.
 pub struct Request(Vec<u8>);
 
 impl Request {
-    pub fn new(kind: u16, flags: libc::c_int, fixed: &[u8]) -> Self {
-        let flags = (flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16;
-        let mut bytes = vec![0; HEADER_LEN];
-        bytes[4..6].copy_from_slice(&kind.to_ne_bytes());
-        bytes[6..8].copy_from_slice(&flags.to_ne_bytes());
-        Self(bytes).padded(fixed)
+    pub fn new(message: RouteNetlinkMessage, flags: u16) -> Self {
+        Self::raw(message.message_type(), flags, &to_bytes(&message))
     }
 
-    pub fn with(self, kind: u16, value: &[u8]) -> Self {
-        self.padded(&attribute(kind, value))
+    /// For a type of message that `netlink-packet-route` lacks.
+    pub fn raw(message_type: u16, flags: u16, body: &[u8]) -> Self {
+        let mut header = NetlinkHeader::default();
+        header.length = (header.buffer_len() + body.len()) as u32;
+        (header.message_type, header.flags) = (message_type, flags | NLM_F_REQUEST | NLM_F_ACK);
+        Self([&to_bytes(&header), body].concat())
     }
 
-    pub fn with_nested(self, outer: u16, inner: u16, value: &[u8]) -> Self {
-        self.with(outer | NESTED, &Self(Vec::new()).with(inner, value).0)
+    /// Sends it, and waits for the acknowledgement.
+    pub fn send(self) -> io::Result<()> {
+        self.ask(0, |_| None::<()>).map(drop)
     }
 
-    fn padded(mut self, bytes: &[u8]) -> Self {
-        self.0.extend_from_slice(bytes);
-        self.0.resize(self.0.len().next_multiple_of(ALIGNMENT), 0);
-        self
+    /// Sends it, and returns the first `limit` values that `parse` finds in the answers' bodies.
+    pub fn ask<T>(self, limit: usize, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+        self.ask_on(&open(0)?, limit, parse)
     }
 
-    /// Sends the request in the calling thread's network namespace, and passes on the body of each
-    /// answer.
-    pub fn ask(mut self, mut answer: impl FnMut(&[u8])) -> io::Result<()> {
-        let len = self.0.len() as u32;
-        self.0[..4].copy_from_slice(&len.to_ne_bytes());
-        let socket = open(0)?;
-        retry_on_intr(|| net::send(&socket, &self.0, SendFlags::empty()))?;
-        let mut buffer = vec![0; DATAGRAM_LEN];
-        loop {
-            let (len, _) =
-                retry_on_intr(|| net::recv(&socket, &mut buffer[..], RecvFlags::empty()))?;
-            for (kind, body) in messages(&buffer[..len]) {
-                if !matches!(kind.into(), libc::NLMSG_ERROR | libc::NLMSG_DONE) {
-                    answer(body);
-                    continue;
-                }
-                return match u32_at(body, 0).unwrap_or(0).cast_signed() {
-                    0 => Ok(()),
-                    code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
-                };
+    /// An interrupted dump may lack entries, so it is repeated. If the list never holds still, the
+    /// last attempt is used: on a busy host that is better than no answer.
+    fn ask_on<T>(
+        &self,
+        socket: &OwnedFd,
+        limit: usize,
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let mut values = Vec::new();
+        for _ in 0..MAX_DUMP_ATTEMPTS {
+            values.clear();
+            retry_on_intr(|| net::send(socket, &self.0, SendFlags::empty()))?;
+            let is_consistent = read_answers(socket, |body| {
+                values.extend(parse(body));
+                values.truncate(limit);
+            })?;
+            if is_consistent {
+                break;
             }
         }
+        Ok(values)
     }
+}
 
-    pub fn send(self) -> io::Result<()> {
-        self.ask(|_| ())
+/// Shows `each` the body of every answer. Returns false if the kernel marked any as interrupted.
+fn read_answers(socket: &OwnedFd, mut each: impl FnMut(&[u8])) -> io::Result<bool> {
+    let (mut buffer, mut is_consistent) = (vec![0; DATAGRAM_LEN], true);
+    loop {
+        let (len, _) = retry_on_intr(|| net::recv(socket, &mut buffer[..], RecvFlags::empty()))?;
+        for message in messages(&buffer[..len]) {
+            is_consistent &= message.flags() & NLM_F_DUMP_INTR == 0;
+            if matches!(message.message_type(), NLMSG_ERROR | NLMSG_DONE) {
+                // Both start with zero or a negated error number.
+                return match message.payload().get(..4).and_then(|code| parse_i32(code).ok()) {
+                    None | Some(0) => Ok(is_consistent),
+                    Some(code) => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+                };
+            }
+            each(message.payload());
+        }
     }
 }
 
@@ -80,54 +97,90 @@ pub fn open(groups: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let len = (ATTRIBUTE_HEADER_LEN + value.len()) as u16;
-    [&len.to_ne_bytes(), &kind.to_ne_bytes(), value].concat()
+pub fn to_bytes(value: &impl Emitable) -> Vec<u8> {
+    let mut bytes = vec![0; value.buffer_len()];
+    value.emit(&mut bytes);
+    bytes
 }
 
-/// The type and body of each message in a datagram.
-pub fn messages(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    records(bytes, HEADER_LEN, |header| Some((u32_at(header, 0)? as usize, u16_at(header, 4)?)))
-}
-
-/// The type and value of each attribute.
-pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    records(bytes, ATTRIBUTE_HEADER_LEN, |header| {
-        Some((u16_at(header, 0)?.into(), u16_at(header, 2)? & !NESTED))
-    })
-}
-
-/// The value of the first attribute of this type.
-pub fn find(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
-    attributes(bytes).find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
-}
-
-fn records(
-    mut bytes: &[u8],
-    header_len: usize,
-    len_and_kind: fn(&[u8]) -> Option<(usize, u16)>,
-) -> impl Iterator<Item = (u16, &[u8])> {
+/// The messages in a datagram.
+pub fn messages(mut bytes: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
     iter::from_fn(move || {
-        let (len, kind) = len_and_kind(bytes)?;
-        let body = bytes.get(header_len..len)?;
-        bytes = bytes.get(len.next_multiple_of(ALIGNMENT)..).unwrap_or_default();
-        Some((kind, body))
+        let message = NetlinkBuffer::new_checked(bytes).ok()?;
+        bytes = bytes.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
     })
 }
 
-pub fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
-    Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
+/// The value of the first attribute of this type in a list of attributes.
+pub fn find(list: &[u8], kind: u16) -> Option<&[u8]> {
+    let attribute = NlasIterator::new(list).flatten().find(|attribute| attribute.kind() == kind)?;
+    attribute.into_inner().get(NLA_HEADER_SIZE..attribute.length().into())
 }
 
-fn u16_at(bytes: &[u8], offset: usize) -> Option<u16> {
-    Some(u16::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
-}
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
 
-/// A string attribute, without its terminator.
-pub fn text(value: &[u8]) -> String {
-    String::from_utf8_lossy(value).trim_end_matches('\0').into()
-}
+    use super::*;
 
-pub fn terminated(text: &str) -> Vec<u8> {
-    [text.as_bytes(), &[0]].concat()
+    // From linux/netlink.h and linux/rtnetlink.h.
+    const DONE: u16 = 3;
+    const NEW_ADDRESS: u16 = 20;
+    const MULTI: u16 = 0x02;
+    const INTERRUPTED: u16 = MULTI | 0x10;
+
+    /// A `struct nlmsghdr`, then one integer.
+    fn message(kind: u16, flags: u16, body: i32) -> Vec<u8> {
+        let (len, body) = (20_u32.to_ne_bytes(), body.to_ne_bytes());
+        [&len[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body].concat()
+    }
+
+    /// A dump of one entry, with the flags of that entry and of the closing message.
+    fn dump(entry: i32, flags: [u16; 2]) -> Vec<u8> {
+        [message(NEW_ADDRESS, flags[0], entry), message(DONE, flags[1], 0)].concat()
+    }
+
+    /// Plays the kernel. Returns the first two entries, and how many requests were sent.
+    fn ask(datagrams: &[Vec<u8>]) -> (io::Result<Vec<i32>>, usize) {
+        let (ours, kernel) = UnixDatagram::pair().unwrap();
+        for socket in [&ours, &kernel] {
+            socket.set_nonblocking(true).unwrap();
+        }
+        for datagram in datagrams {
+            kernel.send(datagram).unwrap();
+        }
+        let request = Request::raw(libc::RTM_GETADDR, libc::NLM_F_DUMP as u16, &[0; 8]);
+        let entries = request.ask_on(&ours.into(), 2, |body| parse_i32(body).ok());
+        (entries, iter::from_fn(|| kernel.recv(&mut [0; 64]).ok()).count())
+    }
+
+    #[test]
+    fn an_interrupted_dump_is_repeated_and_its_entries_are_forgotten() {
+        let (entries, requests) = ask(&[
+            dump(1, [INTERRUPTED, MULTI]),
+            dump(2, [MULTI, INTERRUPTED]),
+            dump(3, [MULTI; 2]),
+        ]);
+        assert_eq!((entries.unwrap(), requests), (vec![3], 3));
+    }
+
+    #[test]
+    fn a_list_that_never_holds_still_gives_its_fifth_dump() {
+        let (entries, requests) = ask(&[1, 2, 3, 4, 5, 6].map(|n| dump(n, [INTERRUPTED; 2])));
+        assert_eq!((entries.unwrap(), requests), (vec![5], 5));
+    }
+
+    #[test]
+    fn a_dump_spans_datagrams_and_keeps_to_its_limit() {
+        let entry = |number| message(NEW_ADDRESS, MULTI, number);
+        let (entries, requests) = ask(&[entry(1), entry(2), dump(3, [MULTI; 2])]);
+        assert_eq!((entries.unwrap(), requests), (vec![1, 2], 1));
+    }
+
+    #[test]
+    fn a_dump_that_ends_in_an_error_gives_its_number() {
+        let (entries, _) = ask(&[message(DONE, MULTI, -libc::EPERM)]);
+        assert_eq!(entries.unwrap_err().raw_os_error(), Some(libc::EPERM));
+    }
 }
