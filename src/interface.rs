@@ -7,19 +7,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use ipoib_netstack::{Config, Error, ErrorKind, Link, LinkState, MacAddress};
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
 use smoltcp::config::{IFACE_MAX_ADDR_COUNT, IFACE_MAX_MULTICAST_GROUP_COUNT};
 use smoltcp::iface::{self, Context, PollIngressSingleResult, PollResult, Routes, SocketSet};
 use smoltcp::socket::dhcpv4;
 use smoltcp::wire::IpCidr;
 
+use crate::port::{DeviceName, Port, PortOptions};
 use crate::runtime::Runtime;
-use crate::{DeviceName, Port, PortOptions};
 
 /// Frames taken in one poll, so that a flood cannot keep the caller from its own work.
 const RECEIVE_BUDGET: usize = 256;
-/// A socket that cannot send asks to be polled at once. Its timeouts need no more than this.
+/// While the link cannot send, a socket with data would ask to be polled without pause. It is
+/// polled this often instead, which is enough for its timeouts.
 const BLOCKED_INTERVAL: Duration = Duration::from_millis(250);
 
 /// An IP stack on an InfiniBand port.
@@ -34,9 +33,9 @@ const BLOCKED_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Interface {
     runtime: Runtime,
     stack: iface::Interface,
-    /// What `stack` was made with.
+    /// The MTU that `stack` was made with.
     mtu: usize,
-    /// smoltcp cannot list them for its successor.
+    /// The groups that were joined. A new `stack` must join them again, and smoltcp cannot list them.
     groups: Vec<IpAddr>,
     /// The address that [`Interface::apply_dhcp`] set, and whether it set the default route.
     lease: Option<(IpCidr, bool)>,
@@ -99,14 +98,14 @@ impl Interface {
             link.flush();
         }
         match self.runtime.state() {
-            // The next poll lets go of it, and starts to wait for its return.
+            // The next poll closes the port, and starts to wait for the adapter to return.
             LinkState::Failed(error) if error.kind() == ErrorKind::AdapterGone => Ok(()),
             LinkState::Failed(error) => Err(error.clone()),
             _ => Ok(()),
         }
     }
 
-    /// smoltcp reads the MTU once, so another takes another interface. Sockets do not notice.
+    /// smoltcp reads the MTU only once, so a new MTU needs a new stack. Sockets do not notice.
     #[inline]
     fn follow_mtu(&mut self) {
         if self.runtime.mtu() == self.mtu {
@@ -131,18 +130,7 @@ impl Interface {
     /// If the system refuses to wait, for want of memory.
     pub fn wait(&mut self, sockets: &SocketSet<'_>, limit: Option<Duration>) -> Result<(), Error> {
         let timeout = self.timeout(sockets).into_iter().chain(limit).min();
-        if timeout == Some(Duration::ZERO) {
-            return Ok(());
-        }
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        match rustix::event::poll(&mut [PollFd::new(self, PollFlags::IN)], timeout.as_ref()) {
-            Ok(_) | Err(Errno::INTR) => Ok(()),
-            Err(errno) => Err(Error::new(
-                ErrorKind::Other,
-                format!("cannot wait for the link: {errno}"),
-                "check the process's limits on memory and open files",
-            )),
-        }
+        self.runtime.sleep([], timeout).map(drop)
     }
 
     /// For a loop of the caller's own, in place of [`wait`](Self::wait): asks for a wake-up, and
@@ -154,14 +142,15 @@ impl Interface {
     }
 
     fn timeout(&mut self, sockets: &SocketSet<'_>) -> Option<Duration> {
-        if !self.runtime.arm() || matches!(self.runtime.state(), LinkState::Failed(_)) {
-            return Some(Duration::ZERO);
+        let for_link = self.runtime.arm();
+        if for_link == Some(Duration::ZERO) {
+            return for_link;
         }
         let can_send = self.link().is_some_and(Link::can_send);
         let least = if can_send { Duration::ZERO } else { BLOCKED_INTERVAL };
         let for_sockets = self.stack.poll_delay(self.runtime.now(), sockets);
         let for_sockets = for_sockets.map(|delay| least.max(delay.into()));
-        for_sockets.into_iter().chain(self.runtime.timeout()).min()
+        for_sockets.into_iter().chain(for_link).min()
     }
 
     /// Adds an address, or changes the prefix length of one, and announces it.
@@ -301,13 +290,10 @@ impl Interface {
         self.runtime.link()
     }
 
-    /// The link, the stack and their time, for the demo to watch what passes between them.
-    #[doc(hidden)]
-    pub fn parts(
-        &mut self,
-    ) -> Option<(&mut Link<Port>, &mut iface::Interface, smoltcp::time::Instant)> {
-        let now = self.runtime.now();
-        Some((self.runtime.link_mut()?, &mut self.stack, now))
+    /// For the demo, which watches what passes between the stack and the link.
+    #[cfg(feature = "cli")]
+    pub(crate) fn parts(&mut self) -> (&mut Runtime, &mut iface::Interface) {
+        (&mut self.runtime, &mut self.stack)
     }
 }
 
@@ -334,7 +320,7 @@ fn new_stack(link: &mut Link<Port>, now: smoltcp::time::Instant) -> iface::Inter
     iface::Interface::new(config, link, now)
 }
 
-/// From the MAC (RFC 4291, appendix A). One from the GUID would be that of the kernel's ib0 too.
+/// From the MAC (RFC 4291, appendix A). One from the GUID would clash with the kernel's own ib0.
 fn link_local(mac: MacAddress) -> Ipv6Addr {
     let [a, b, c, d, e, f] = mac.octets();
     Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])

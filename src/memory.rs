@@ -6,10 +6,10 @@ mod file;
 
 use std::{ffi::c_void, fmt, fs, io, path::PathBuf, ptr, ptr::NonNull, str::FromStr};
 
+use ipoib_netstack::{Error, ErrorKind};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::{Error, ErrorKind};
-use file::PoolFile;
+use self::file::{PoolFile, whole_pages};
 
 /// Where the buffer pools live. Memory that cannot be had is an error, never a fallback.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -192,10 +192,6 @@ impl Drop for Mapping {
         // SAFETY: the range is this mapping. Its users hold raw pointers, and stop before they drop it.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
-}
-
-fn whole_pages(bytes: usize) -> usize {
-    bytes.checked_next_multiple_of(rustix::param::page_size()).unwrap_or(usize::MAX)
 }
 
 fn meminfo(field: &str) -> Option<usize> {

@@ -1,4 +1,4 @@
-//! One type for every adapter that a hosted program can open by name.
+//! One type for every adapter that a program on Linux can open by name.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,13 +9,13 @@ use ipoib_netstack::adapter::{
     Adapter, AddressHandle, Completion, Event, MAD_LEN, Management, Path, PortInfo, QueueConfig,
     ReceiveRequest, Regions, SendRequest,
 };
-use ipoib_netstack::{Gid, Guid, Lid, PKey, Qpn};
+use ipoib_netstack::{Error, ErrorKind, Gid, Guid, Lid, PKey, Qpn};
 use tempfile::TempDir;
 
+use crate::memory::PoolMemory;
 use crate::soft::SharedPort;
 #[cfg(feature = "verbs")]
 use crate::verbs::VerbsPort;
-use crate::{Error, ErrorKind, PoolMemory};
 
 /// Which port to open.
 ///
@@ -42,7 +42,7 @@ enum Name {
     Private(PrivateFabric),
 }
 
-/// The directory goes with its last user.
+/// The fabric's directory, which is removed when the last clone is dropped.
 #[derive(Clone, Debug)]
 struct PrivateFabric(Arc<TempDir>);
 
@@ -156,6 +156,15 @@ enum Backend {
     Soft(Box<SharedPort>),
 }
 
+/// Defines methods that pass their arguments on to whichever backend there is.
+macro_rules! forward {
+    ($(fn $name:ident(&mut self $(, $argument:ident: $type:ty)*) $(-> $result:ty)?;)*) => {$(
+        fn $name(&mut self $(, $argument: $type)*) $(-> $result)? {
+            on_backend!(&mut self.backend, port => port.$name($($argument),*))
+        }
+    )*};
+}
+
 /// Evaluates one expression on whichever backend there is.
 macro_rules! on_backend {
     ($backend:expr, $port:ident => $call:expr) => {
@@ -183,7 +192,7 @@ impl Port {
             _ if options.guid.is_some() => Err(Error::new(
                 ErrorKind::InvalidInput,
                 "a real port has a GUID of its own",
-                "choose a GUID only with `--device soft`",
+                "choose a GUID only with the device `soft`",
             )),
             real => Self::open_verbs(real, &options.pool_memory),
         }
@@ -195,8 +204,8 @@ impl Port {
     }
 
     /// What the software adapter has dropped or refused, by cause. A real port gives none.
-    #[doc(hidden)]
-    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+    #[cfg(feature = "cli")]
+    pub(crate) fn counters(&self) -> Vec<(&'static str, u64)> {
         match &self.backend {
             #[cfg(feature = "verbs")]
             Backend::Verbs(_) => Vec::new(),
@@ -205,8 +214,8 @@ impl Port {
     }
 
     /// A few words on each port of each real adapter.
-    #[doc(hidden)]
-    pub fn describe_all() -> Vec<String> {
+    #[cfg(feature = "cli")]
+    pub(crate) fn describe_all() -> Vec<String> {
         #[cfg(feature = "verbs")]
         return crate::verbs::describe_ports();
         #[cfg(not(feature = "verbs"))]
@@ -229,7 +238,7 @@ impl Port {
         Err(Error::new(
             ErrorKind::NotFound,
             "this build cannot drive an InfiniBand port",
-            "rebuild with the `verbs` feature, or use `--device soft` for the software fabric",
+            "rebuild with the `verbs` feature, or use the device `soft` for the software fabric",
         ))
     }
 }
@@ -242,50 +251,21 @@ impl fmt::Debug for Port {
 
 // SAFETY: every call goes unchanged to one backend, which gives the same guarantees.
 unsafe impl Adapter for Port {
-    fn register(
-        &mut self,
-        send_bytes: usize,
-        receive_bytes: usize,
-        sends: u32,
-        receives: u32,
-    ) -> Result<Regions, Error> {
-        on_backend!(&mut self.backend, port => port.register(send_bytes, receive_bytes, sends, receives))
-    }
-
-    fn port(&mut self) -> Result<PortInfo, Error> {
-        on_backend!(&mut self.backend, port => port.port())
-    }
-
-    fn pkey(&mut self, index: u16) -> Result<PKey, Error> {
-        on_backend!(&mut self.backend, port => port.pkey(index))
-    }
-
-    fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error> {
-        on_backend!(&mut self.backend, port => port.open_queue(config))
-    }
-
-    fn restart_queue(&mut self, queue: Qpn) -> Result<(), Error> {
-        on_backend!(&mut self.backend, port => port.restart_queue(queue))
-    }
-
-    fn close_queue(&mut self, queue: Qpn) {
-        on_backend!(&mut self.backend, port => port.close_queue(queue))
-    }
-
-    fn create_address(&mut self, path: &Path) -> Result<AddressHandle, Error> {
-        on_backend!(&mut self.backend, port => port.create_address(path))
-    }
-
-    fn destroy_address(&mut self, address: AddressHandle) {
-        on_backend!(&mut self.backend, port => port.destroy_address(address))
-    }
-
-    fn attach(&mut self, queue: Qpn, group: Gid, lid: Lid) -> Result<(), Error> {
-        on_backend!(&mut self.backend, port => port.attach(queue, group, lid))
-    }
-
-    fn detach(&mut self, queue: Qpn, group: Gid, lid: Lid) {
-        on_backend!(&mut self.backend, port => port.detach(queue, group, lid))
+    forward! {
+        fn register(&mut self, send_bytes: usize, receive_bytes: usize, sends: u32, receives: u32)
+            -> Result<Regions, Error>;
+        fn port(&mut self) -> Result<PortInfo, Error>;
+        fn pkey(&mut self, index: u16) -> Result<PKey, Error>;
+        fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error>;
+        fn restart_queue(&mut self, queue: Qpn) -> Result<(), Error>;
+        fn close_queue(&mut self, queue: Qpn);
+        fn create_address(&mut self, path: &Path) -> Result<AddressHandle, Error>;
+        fn destroy_address(&mut self, address: AddressHandle);
+        fn attach(&mut self, queue: Qpn, group: Gid, lid: Lid) -> Result<(), Error>;
+        fn detach(&mut self, queue: Qpn, group: Gid, lid: Lid);
+        fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error>;
+        fn poll_event(&mut self) -> Option<Event>;
+        fn arm(&mut self);
     }
 
     unsafe fn post_send(&mut self, requests: &[SendRequest]) -> usize {
@@ -302,27 +282,12 @@ unsafe impl Adapter for Port {
         // SAFETY: the caller's promise is passed on.
         unsafe { on_backend!(&mut self.backend, port => port.post_receive(requests)) }
     }
-
-    fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error> {
-        on_backend!(&mut self.backend, port => port.poll(completions))
-    }
-
-    fn poll_event(&mut self) -> Option<Event> {
-        on_backend!(&mut self.backend, port => port.poll_event())
-    }
-
-    fn arm(&mut self) {
-        on_backend!(&mut self.backend, port => port.arm())
-    }
 }
 
 impl Management for Port {
-    fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]) {
-        on_backend!(&mut self.backend, port => port.send_mad(to, mad))
-    }
-
-    fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool {
-        on_backend!(&mut self.backend, port => port.receive_mad(mad))
+    forward! {
+        fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]);
+        fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool;
     }
 }
 
@@ -355,6 +320,6 @@ mod tests {
         let error =
             Port::open(&"no_such_hca".parse().unwrap(), &PortOptions::default()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::NotFound);
-        assert!(error.remedy().contains("--device soft"), "{error}");
+        assert!(error.remedy().contains("the device `soft`"), "{error}");
     }
 }

@@ -1,144 +1,210 @@
-//! A link on an operating system: with a clock, a descriptor to sleep on, and a way back after the
+//! A link on an operating system: with a clock, the one way to sleep, and a way back after the
 //! adapter has been removed.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use ipoib_netstack::internal::LinkExt;
-use ipoib_netstack::{Config, DownReason, Error, ErrorKind, Link, LinkState, MacAddress};
-use rustix::event::epoll;
+use ipoib_netstack::internal::{Detached, LinkExt};
+use ipoib_netstack::{
+    Config, Counters, DownReason, DropReason, Error, ErrorKind, Link, LinkState, MacAddress,
+};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::io::Errno;
 
-use crate::{DeviceName, Port, PortOptions};
+use crate::port::{DeviceName, Port, PortOptions};
 
 const REOPEN_INTERVAL: Duration = Duration::from_secs(1);
+/// The descriptors of one sleep, the runtime's own included.
+const MOST_WATCHED: usize = 3;
 
-/// Owns a [`Link`] on a [`Port`], and replaces it when the adapter disappears and returns.
+/// Owns a [`Link`] on a [`Port`], and moves it to a new port when the adapter goes and returns.
 ///
-/// Call [`Runtime::poll`], move frames through [`Runtime::link_mut`], and when nothing moves and
-/// [`Runtime::arm`] agrees, sleep on the descriptor for at most [`Runtime::timeout`].
+/// One turn of a loop is [`Runtime::poll`], moving frames through [`Runtime::link_mut`], and when
+/// nothing moves, [`Runtime::arm`] and [`Runtime::sleep`]. [`Runtime::run_until`] is such a loop.
 pub struct Runtime {
-    /// `None` while the adapter is away.
+    /// Either this or `away` is present.
     link: Option<Link<Port>>,
-    /// The state while there is no link.
-    absence: LinkState,
-    reopen_at: Instant,
+    away: Option<Away>,
     reopens: u64,
     device: DeviceName,
     options: PortOptions,
-    config: Config,
     mac: MacAddress,
-    mtu: usize,
     addresses: BTreeSet<IpAddr>,
+    max_addresses: usize,
     is_router: bool,
-    clock: Clock,
+    started: Instant,
     /// Holds the present port's descriptor, so that the caller's stays the same.
     epoll: OwnedFd,
 }
 
+/// What is kept of the link while its adapter is away.
+struct Away {
+    link: Detached,
+    state: LinkState,
+    mtu: usize,
+    /// The addresses that the link had when the adapter went.
+    addresses: BTreeSet<IpAddr>,
+    retry_at: Instant,
+}
+
 impl Runtime {
     /// Opens the port and registers the pools. A `config.seed` of 0 is replaced by a random one.
-    pub fn open(
-        device: &DeviceName,
-        options: PortOptions,
-        mut config: Config,
-    ) -> Result<Self, Error> {
+    pub fn open(device: &DeviceName, options: PortOptions, config: Config) -> Result<Self, Error> {
+        Self::on_port(Port::open(device, &options)?, options, config)
+    }
+
+    /// As [`Runtime::open`], for a port that was opened with `options`.
+    pub fn on_port(port: Port, options: PortOptions, mut config: Config) -> Result<Self, Error> {
         if config.seed == 0 {
-            config.seed = random_seed();
+            config.seed = RandomState::new().hash_one(());
         }
-        let clock = Clock(Instant::now());
+        let (started, max_addresses) = (Instant::now(), config.max_addresses);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(no_descriptor)?;
-        let link = open_link(device, &options, &config, &epoll, clock)?;
-        // The default device, and the MAC that derives from it, are chosen once.
-        let device = link.adapter().name().clone();
-        config.mac = Some(link.mac());
+        watch(&epoll, &port)?;
+        let link = Link::new(port, config, smoltcp::time::Instant::ZERO)?;
         Ok(Self {
+            // If the name was `auto`, the choice is not made again.
+            device: link.adapter().name().clone(),
             mac: link.mac(),
-            mtu: link.mtu(),
             link: Some(link),
-            absence: LinkState::Down(DownReason::PortDown),
-            reopen_at: clock.0,
+            away: None,
             reopens: 0,
-            device,
             options,
-            config,
             addresses: BTreeSet::new(),
+            max_addresses,
             is_router: false,
-            clock,
+            started,
             epoll,
         })
     }
 
-    /// Takes in completions and events, and runs timers. A link that this call opens is first
-    /// polled by the next.
+    /// Takes in completions and events, and runs timers. A port that this call opens is first
+    /// polled by the next, so that an observer can be set in between.
     pub fn poll(&mut self) {
-        let Some(link) = &mut self.link else { return self.try_reopen() };
-        link.poll(self.clock.now());
+        let now = self.now();
+        let Some(link) = &mut self.link else { return self.try_attach() };
+        link.poll(now);
         if let LinkState::Failed(error) = link.state()
             && error.kind() == ErrorKind::AdapterGone
         {
-            // The kernel's removal of the device may be waiting for us to let go.
-            self.absence = LinkState::Down(DownReason::Adapter(error.clone()));
-            self.mtu = link.mtu();
-            // It fails only if the descriptor is not in the set, which is the aim.
-            let _ = epoll::delete(&self.epoll, link.adapter());
-            self.link = None;
-            self.reopen_at = Instant::now() + REOPEN_INTERVAL;
+            let error = error.clone();
+            self.detach(error);
         }
     }
 
-    fn try_reopen(&mut self) {
-        if Instant::now() < self.reopen_at {
-            return;
-        }
-        self.config.seed = random_seed();
-        match open_link(&self.device, &self.options, &self.config, &self.epoll, self.clock) {
+    /// Closes the port at once, since the kernel's removal of the device may be waiting for that.
+    fn detach(&mut self, why: Error) {
+        let Some(link) = self.link.take() else { return };
+        // It fails only if the descriptor is not in the set, which is the aim.
+        let _ = epoll::delete(&self.epoll, link.adapter());
+        self.away = Some(Away {
+            mtu: link.mtu(),
+            link: link.detach(),
+            state: LinkState::Down(DownReason::Adapter(why)),
+            addresses: self.addresses.clone(),
+            retry_at: Instant::now() + REOPEN_INTERVAL,
+        });
+    }
+
+    fn try_attach(&mut self) {
+        let Some(mut away) = self.away.take_if(|it| it.retry_at <= Instant::now()) else { return };
+        let port = Port::open(&self.device, &self.options);
+        let attached = match port.and_then(|port| watch(&self.epoll, &port).map(|()| port)) {
+            Ok(port) => away.link.attach(port, self.now()),
+            Err(error) => Err((away.link, error)),
+        };
+        match attached {
             Ok(mut link) => {
                 log::info!("the adapter of {} is back", self.device);
                 link.set_router(self.is_router);
-                for &address in &self.addresses {
-                    link.add_address(address);
-                }
+                away.addresses.difference(&self.addresses).for_each(|&it| link.remove_address(it));
+                self.addresses.iter().for_each(|&address| link.add_address(address));
                 self.link = Some(link);
                 self.reopens += 1;
             }
-            // Still away, which is the reason already given.
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AdapterGone) => {}
-            Err(error) => {
-                let absence = LinkState::Down(DownReason::Adapter(error));
-                if absence != self.absence {
-                    log::warn!("{} is {absence}", self.device);
-                    self.absence = absence;
+            Err((link, error)) => {
+                let is_absent =
+                    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AdapterGone);
+                let state = LinkState::Down(DownReason::Adapter(error));
+                if !is_absent && state != away.state {
+                    log::warn!("{} is {state}", self.device);
+                    away.state = state;
                 }
+                self.away = Some(Away { link, retry_at: Instant::now() + REOPEN_INTERVAL, ..away });
             }
         }
-        self.reopen_at = Instant::now() + REOPEN_INTERVAL;
     }
 
-    /// Asks for a wake-up. False means that there is work already: poll instead of sleeping.
-    pub fn arm(&mut self) -> bool {
-        let now = self.clock.now();
-        self.link.as_mut().is_none_or(|link| link.arm(now))
-    }
-
-    /// How long the caller may sleep if the descriptor stays quiet.
-    pub fn timeout(&self) -> Option<Duration> {
-        let Some(link) = &self.link else {
-            return Some(self.reopen_at.saturating_duration_since(Instant::now()));
+    /// Asks the adapter for a wake-up, and returns how long the caller may sleep without one: zero
+    /// if there is work already, and `None` for no limit.
+    pub fn arm(&mut self) -> Option<Duration> {
+        let now = self.now();
+        let Some(link) = &mut self.link else {
+            return Some(self.away.as_ref()?.retry_at.saturating_duration_since(Instant::now()));
         };
+        if !link.arm(now) || matches!(link.state(), LinkState::Failed(_)) {
+            return Some(Duration::ZERO);
+        }
         let micros = link.deadline()?.total_micros().saturating_sub(self.now().total_micros());
         Some(Duration::from_micros(micros.try_into().unwrap_or(0)))
     }
 
+    /// Sleeps until the armed link or one of `others` is ready, a signal arrives, or `timeout` has
+    /// passed. Returns the events of `others`, or `None` if a timeout of zero left them unchecked.
+    pub fn sleep<const N: usize>(
+        &self,
+        others: [PollFd<'_>; N],
+        timeout: Option<Duration>,
+    ) -> Result<Option<[PollFlags; N]>, Error> {
+        const { assert!(N < MOST_WATCHED) };
+        if timeout == Some(Duration::ZERO) {
+            return Ok(None);
+        }
+        let own = PollFd::new(&self.epoll, PollFlags::IN);
+        let mut watched: [_; MOST_WATCHED] =
+            std::array::from_fn(|index| others.get(index).unwrap_or(&own).clone());
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        match rustix::event::poll(&mut watched[..=N], timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => Ok(Some(std::array::from_fn(|it| watched[it].revents()))),
+            Err(errno) => Err(Error::new(
+                ErrorKind::Other,
+                format!("cannot wait for the link: {errno}"),
+                "check the process's limits on memory and open files",
+            )),
+        }
+    }
+
+    /// Polls and sleeps until `is_done`, or returns false after `limit`. `others` also end a sleep.
+    /// A frame that has arrived prevents sleep until `is_done` takes it.
+    pub fn run_until<const N: usize, E: From<Error>>(
+        &mut self,
+        others: [PollFd<'_>; N],
+        limit: Duration,
+        mut is_done: impl FnMut(&mut Self) -> Result<bool, E>,
+    ) -> Result<bool, E> {
+        let start = Instant::now();
+        loop {
+            self.poll();
+            if is_done(self)? {
+                return Ok(true);
+            }
+            let Some(left) = limit.checked_sub(start.elapsed()) else { return Ok(false) };
+            let timeout = self.arm().map_or(left, |timeout| timeout.min(left));
+            self.sleep(others.clone(), Some(timeout))?;
+        }
+    }
+
     /// The link's time, which is monotonic and starts at zero.
     pub fn now(&self) -> smoltcp::time::Instant {
-        self.clock.now()
+        smoltcp::time::Instant::from_micros(self.started.elapsed().as_micros() as i64)
     }
 
     /// While the adapter is away this is `Down`, so `Failed` is final.
     pub fn state(&self) -> &LinkState {
-        self.link.as_ref().map_or(&self.absence, Link::state)
+        self.either(Link::state, |away| &away.state)
     }
 
     /// `None` while the adapter is away.
@@ -151,7 +217,18 @@ impl Runtime {
         self.link.as_mut()
     }
 
-    /// How many times the adapter has come back. Each time the link is new, with fresh counters.
+    /// Traffic, and drops by reason, since the runtime was opened.
+    pub fn counters(&self) -> &Counters {
+        self.either(Link::counters, |away| away.link.counters())
+    }
+
+    /// Counts a frame that was dropped before it reached the link.
+    pub fn count_drop(&mut self, reason: DropReason) {
+        self.link.iter_mut().for_each(|link| link.count_drop(reason));
+        self.away.iter_mut().for_each(|away| away.link.count_drop(reason));
+    }
+
+    /// How many times the adapter has come back. Each time, the link's observer is lost.
     pub fn reopens(&self) -> u64 {
         self.reopens
     }
@@ -168,13 +245,12 @@ impl Runtime {
 
     /// The untagged partition's IP MTU.
     pub fn mtu(&self) -> usize {
-        self.link.as_ref().map_or(self.mtu, Link::mtu)
+        self.either(Link::mtu, |away| away.mtu)
     }
 
-    /// Sets the addresses that this link and its successors announce, up to `max_addresses`.
+    /// Sets the addresses that the link announces, up to `max_addresses`.
     pub fn set_addresses(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
-        let addresses: BTreeSet<_> =
-            addresses.into_iter().take(self.config.max_addresses).collect();
+        let addresses: BTreeSet<_> = addresses.into_iter().take(self.max_addresses).collect();
         if let Some(link) = &mut self.link {
             for &old in self.addresses.difference(&addresses) {
                 link.remove_address(old);
@@ -193,6 +269,18 @@ impl Runtime {
             link.set_router(is_router);
         }
     }
+
+    #[inline]
+    fn either<'a, T>(
+        &'a self,
+        attached: impl FnOnce(&'a Link<Port>) -> T,
+        away: impl FnOnce(&'a Away) -> T,
+    ) -> T {
+        match &self.link {
+            Some(link) => attached(link),
+            None => away(self.away.as_ref().expect("a link is attached or away")),
+        }
+    }
 }
 
 /// Readable after [`Runtime::arm`] when there is work. It is the same descriptor for ever.
@@ -202,29 +290,12 @@ impl AsFd for Runtime {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Clock(Instant);
-
-impl Clock {
-    fn now(self) -> smoltcp::time::Instant {
-        smoltcp::time::Instant::from_micros(self.0.elapsed().as_micros() as i64)
-    }
+fn watch(epoll: &OwnedFd, port: &Port) -> Result<(), Error> {
+    epoll::add(epoll, port, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+        .map_err(no_descriptor)
 }
 
-fn open_link(
-    device: &DeviceName,
-    options: &PortOptions,
-    config: &Config,
-    epoll: &OwnedFd,
-    clock: Clock,
-) -> Result<Link<Port>, Error> {
-    let link = Link::new(Port::open(device, options)?, config.clone(), clock.now())?;
-    epoll::add(epoll, link.adapter(), epoll::EventData::new_u64(0), epoll::EventFlags::IN)
-        .map_err(no_descriptor)?;
-    Ok(link)
-}
-
-fn no_descriptor(error: rustix::io::Errno) -> Error {
+fn no_descriptor(error: Errno) -> Error {
     Error::new(
         ErrorKind::Other,
         format!("cannot set up the link's descriptor: {error}"),
@@ -232,7 +303,93 @@ fn no_descriptor(error: rustix::io::Errno) -> Error {
     )
 }
 
-fn random_seed() -> u64 {
-    use std::hash::BuildHasher;
-    std::hash::RandomState::new().hash_one(())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    fn run_until_up(runtime: &mut Runtime) {
+        let is_up = |runtime: &mut Runtime| Ok::<_, Error>(runtime.state().is_up());
+        assert_eq!(runtime.run_until([], PATIENCE, is_up), Ok(true));
+    }
+
+    fn up(fabric: &DeviceName, options: PortOptions) -> Runtime {
+        let mut runtime = Runtime::open(fabric, options, Config::default()).unwrap();
+        run_until_up(&mut runtime);
+        runtime
+    }
+
+    fn unplug(runtime: &mut Runtime) {
+        runtime.detach(Error::new(ErrorKind::AdapterGone, "it is unplugged", "plug it in"));
+    }
+
+    /// Returns the address that `listener` next hears in an ARP packet.
+    fn next_announced(speaker: &mut Runtime, listener: &mut Runtime) -> IpAddr {
+        let start = Instant::now();
+        loop {
+            assert!(start.elapsed() < PATIENCE);
+            speaker.poll();
+            listener.poll();
+            let frame = listener.link_mut().unwrap().receive(<[u8]>::to_vec).unwrap_or_default();
+            if frame.get(12..14) == Some(&[0x08, 0x06]) {
+                return <[u8; 4]>::try_from(&frame[28..32]).unwrap().into();
+            }
+        }
+    }
+
+    #[test]
+    fn counters_stay_and_grow_while_the_adapter_is_away_and_after_it_returns() {
+        let fabric = DeviceName::private_fabric().unwrap();
+        let [mut runtime, mut peer] = [(); 2].map(|()| up(&fabric, PortOptions::default()));
+        runtime.set_addresses([[192, 0, 2, 1].into()]);
+        next_announced(&mut runtime, &mut peer);
+        runtime.count_drop(DropReason::HostRefused);
+        let (mac, sent) = (runtime.mac(), runtime.counters().sent_packets);
+        assert!(sent > 0);
+
+        unplug(&mut runtime);
+        assert!(runtime.link().is_none());
+        assert!(matches!(runtime.state(), LinkState::Down(DownReason::Adapter(_))));
+        assert_eq!(runtime.counters().sent_packets, sent);
+        runtime.count_drop(DropReason::HostRefused);
+        assert_eq!(runtime.counters().dropped(DropReason::HostRefused), 2);
+
+        run_until_up(&mut runtime);
+        assert_eq!((runtime.reopens(), runtime.link().unwrap().mac()), (1, mac));
+        assert_eq!(runtime.counters().dropped(DropReason::HostRefused), 2);
+        assert!(runtime.counters().sent_packets >= sent);
+    }
+
+    #[test]
+    fn the_addresses_that_are_announced_after_a_return_are_the_present_ones() {
+        let fabric = DeviceName::private_fabric().unwrap();
+        let mut runtime = up(&fabric, PortOptions::default());
+        let [old, new] = [1, 2].map(|host| IpAddr::from([192, 0, 2, host]));
+        runtime.set_addresses([old]);
+        unplug(&mut runtime);
+        runtime.set_addresses([new]);
+        let mut peer = up(&fabric, PortOptions::default());
+        for _ in 0..2 {
+            assert_eq!(next_announced(&mut runtime, &mut peer), new);
+        }
+    }
+
+    #[test]
+    fn the_port_is_released_at_once_and_a_failed_reopening_loses_nothing() {
+        let fabric = DeviceName::private_fabric().unwrap();
+        let options = PortOptions { guid: "0x77".parse().ok(), ..PortOptions::default() };
+        let mut runtime = up(&fabric, options.clone());
+        runtime.count_drop(DropReason::HostRefused);
+        unplug(&mut runtime);
+        let unplugged = runtime.state().clone();
+
+        let rival = Port::open(&fabric, &options).unwrap();
+        let was_refused = |runtime: &mut Runtime| Ok::<_, Error>(*runtime.state() != unplugged);
+        assert_eq!(runtime.run_until([], PATIENCE, was_refused), Ok(true));
+        assert!(runtime.link().is_none());
+        drop(rival);
+        run_until_up(&mut runtime);
+        assert_eq!(runtime.counters().dropped(DropReason::HostRefused), 1);
+    }
 }

@@ -1,4 +1,4 @@
-//! The error that tells a wrong command line from a failure.
+//! Errors in the terms of the command line.
 
 /// A mistake in how the command was called, which exits with status 2.
 #[derive(Debug)]
@@ -11,3 +11,15 @@ impl std::fmt::Display for UsageError {
 }
 
 impl std::error::Error for UsageError {}
+/// The library's advice names no flag. These are its words, and those for a user of the binary.
+const FLAGS: [(&str, &str); 4] = [
+    ("the device `soft`", "`--device soft`"),
+    ("a port as DEV[:PORT]", "a port with `--device DEV[:PORT]`"),
+    ("heap memory", "heap memory (--pool-memory heap)"),
+    ("max_stations", "--max-stations"),
+];
+
+/// Advice from the library, with the flags that follow it.
+pub fn with_flags(advice: &str) -> String {
+    FLAGS.iter().fold(advice.into(), |advice, (words, flag)| advice.replace(words, flag))
+}

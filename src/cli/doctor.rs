@@ -5,8 +5,9 @@ use std::process::ExitCode;
 use clap::Args;
 use ipoib_netstack::{Config, PKey};
 
-use super::output;
-use crate::{DeviceName, PoolMemory, PortOptions};
+use crate::daemon::process::output;
+use crate::memory::PoolMemory;
+use crate::port::{DeviceName, PortOptions};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -25,7 +26,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    // The link would log what the report says anyway.
+    // The link would log what the findings say anyway.
     if log::max_level() < log::LevelFilter::Debug {
         log::set_max_level(log::LevelFilter::Off);
     }
@@ -34,9 +35,9 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let mut config = Config::default();
     config.pkey = arguments.pkey;
 
-    let report = crate::doctor::examine(&arguments.device.unwrap_or_default(), &options, config);
+    let findings = crate::doctor::examine(&arguments.device.unwrap_or_default(), options, config);
 
     log::set_max_level(log::LevelFilter::Error);
-    output::print(&if arguments.json { report.to_json()? } else { report.to_string() })?;
-    Ok(if report.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    output::print(&if arguments.json { findings.to_json()? } else { findings.to_string() })?;
+    Ok(if findings.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -4,36 +4,38 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::daemon::control::channel;
-use crate::daemon::process::logging::{self, Verbosity};
-use crate::daemon::process::signals;
-use crate::daemon::settings::{Options, file as config};
+use crate::daemon::process::logging::Verbosity;
+use crate::daemon::process::{output, signals};
+use crate::daemon::settings::{Settings, file};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    options: Options,
+    settings: Settings,
     /// Read settings from this TOML file; flags override it
+    ///
+    /// Its keys are the long options, with `interface` and `log-level`. A switch is turned off as
+    /// in --persist=false.
     #[arg(long, value_name = "FILE", help_heading = "Service")]
     config: Option<PathBuf>,
-    /// Check the settings and print them as they were understood, without opening anything
+    /// Check the settings and print them in TOML as they were understood, without opening anything
     #[arg(long, help_heading = "Service")]
     check: bool,
 }
 
 pub fn run(arguments: Arguments, verbosity: Verbosity) -> anyhow::Result<ExitCode> {
+    // Signals come first, since even reading the file may block.
     let (remote, inbox) = channel::channel()?;
-    signals::stop_on_signals(remote.doorbell.clone())?;
+    signals::stop_on_signals(&remote.doorbell)?;
 
-    let file = arguments.config.as_deref().map(config::load).transpose()?.unwrap_or_default();
-    if let Some(level) = verbosity.level().or(file.log_level) {
-        logging::set_level(level);
-    }
-    let options = arguments.options.or(file.options);
-    options.check()?;
+    let file = arguments.config.as_deref().map(file::load).transpose()?.unwrap_or_default();
+    verbosity.apply(file.log_level.unwrap_or(log::Level::Info));
+    let settings = arguments.settings.or(file.settings);
+    settings.check()?;
     if arguments.check {
-        super::output::print(&config::render(&options))?;
-        return Ok(ExitCode::SUCCESS);
+        output::print(&file::render(&settings))?;
+    } else {
+        crate::daemon::run(&settings, &remote, inbox)?;
     }
-    crate::daemon::run(&options, remote, inbox)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -7,13 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_channel::Receiver;
-use ipoib_netstack::Link;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::Envelope;
 
-use super::control::report;
-use crate::Port;
+use super::control::status::CaptureStatus;
 use crate::capture::Recorder;
+use crate::runtime::Runtime;
 
 const EARLY_PACKETS: usize = 1024;
 
@@ -32,11 +31,11 @@ pub struct Capture {
 }
 
 impl PendingCapture {
-    pub fn create(path: PathBuf, link: Option<&mut Link<Port>>) -> anyhow::Result<Self> {
+    pub fn create(path: PathBuf, runtime: &mut Runtime) -> anyhow::Result<Self> {
         let file = Recorder::create_file(&path)?;
         let (hold, early) = crossbeam_channel::bounded(EARLY_PACKETS);
         let overflow = Arc::new(AtomicU64::new(0));
-        if let Some(link) = link {
+        if let Some(link) = runtime.link_mut() {
             let overflow = overflow.clone();
             link.observe(Box::new(move |&envelope, bytes| {
                 if hold.try_send((envelope, bytes.to_vec())).is_err() {
@@ -51,23 +50,23 @@ impl PendingCapture {
         let recorder = Recorder::start(self.file)?;
         let mut record = recorder.observer();
         self.early.try_iter().for_each(|(envelope, bytes)| record(&envelope, &bytes));
-        Ok(Capture {
-            path: self.path,
-            recorder,
-            missed_early: self.overflow.load(Ordering::Relaxed),
-        })
+        let missed_early = self.overflow.load(Ordering::Relaxed);
+        Ok(Capture { path: self.path, recorder, missed_early })
     }
 }
 
 impl Capture {
-    pub fn watch(&self, link: &mut Link<Port>) {
-        link.observe(Box::new(self.recorder.observer()));
+    /// Must be called again whenever the adapter has come back.
+    pub fn watch(&self, runtime: &mut Runtime) {
+        if let Some(link) = runtime.link_mut() {
+            link.observe(Box::new(self.recorder.observer()));
+        }
     }
 
-    pub fn report(&self) -> report::Capture {
+    pub fn status(&self) -> CaptureStatus {
         let recorded = self.recorder.recorded();
         let (written, missed) = (recorded.written, recorded.missed + self.missed_early);
-        report::Capture { file: self.path.display().to_string(), written, missed }
+        CaptureStatus { file: self.path.display().to_string(), written, missed }
     }
 
     pub fn finish(self) {

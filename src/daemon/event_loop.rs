@@ -1,14 +1,12 @@
 //! The one thread that carries traffic between a TAP and a link.
 
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
-use ipoib_netstack::{DownReason, ErrorKind, LinkState};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use ipoib_netstack::{DownReason, ErrorKind, Link, LinkState};
+use rustix::event::{PollFd, PollFlags};
 
 use super::capture::Capture;
 use super::control::channel::{Command, Inbox};
@@ -16,17 +14,17 @@ use super::control::snapshot::Snapshot;
 use super::frontend::{self, Pump, Tap};
 use super::host::{HostInterface, HostView, InterfaceName};
 use super::process::systemd::Supervisor;
-use super::settings::Options;
+use super::settings::Settings;
 use crate::runtime::Runtime;
 
-/// How long the start waits for a probe or join that is under way.
-const SETTLE_LIMIT: Duration = Duration::from_secs(3);
-/// How long udev gets to open a returned adapter's device files to us.
+/// How long the start waits for a DMA probe or a join that is under way.
+const JOIN_LIMIT: Duration = Duration::from_secs(3);
+/// How long udev gets to give us access to the device files of an adapter that has returned.
 const PERMISSION_LIMIT: Duration = Duration::from_secs(10);
 
-pub struct Driver {
+pub struct EventLoop {
     name: InterfaceName,
-    /// Declared first, so that the interface goes before the slower adapter does.
+    /// Declared first, so that at exit the interface is removed before the slow closing of the port.
     pump: Pump,
     runtime: Runtime,
     inbox: Inbox,
@@ -37,40 +35,22 @@ pub struct Driver {
     mtu: usize,
     is_mtu_fixed: bool,
     /// The state that the carrier and the supervisor last followed, and since when.
-    followed: Option<(LinkState, Instant)>,
+    followed: Option<LinkState>,
+    followed_at: Instant,
     capture: Option<Capture>,
 }
 
-impl Driver {
+impl EventLoop {
     /// Opens the port, and creates the interface with no carrier.
-    pub fn open(options: &Options, inbox: Inbox, supervisor: Supervisor) -> anyhow::Result<Self> {
-        let name = options.name();
-        frontend::ensure_name_is_free(&name, options.tap_options())?;
-        let bridge = options.bridge.as_ref().map(find_bridge).transpose()?;
-        let device = options.device.clone().unwrap_or_default();
-        let mut runtime = Runtime::open(&device, options.port_options(), options.link_config())?;
-        runtime.set_addresses(options.address.iter().map(|cidr| cidr.addr()));
-
-        let tap = Tap::create(&name, options.tap_options())?;
-        let (interface, mac) = (tap.interface(), runtime.mac());
-        let mtu = options.mtu.unwrap_or(runtime.mtu());
-        (interface.set_mac(mac).and_then(|()| interface.set_mtu(mtu)))
-            .and_then(|()| interface.set_up())
-            .with_context(|| format!("cannot configure {name}, which takes CAP_NET_ADMIN"))?;
-        for &cidr in &options.address {
-            interface.add_address(cidr).with_context(|| {
-                let hint = if cidr.addr().is_ipv6() {
-                    " (is IPv6 disabled, or the MTU under 1280?)"
-                } else {
-                    ""
-                };
-                format!("cannot give {name} the address {cidr}{hint}")
-            })?;
-        }
-        if let Some(bridge) = bridge {
-            interface.join_bridge(bridge).with_context(|| format!("cannot bridge {name}"))?;
-        }
-        runtime.set_router(interface.forwards_ipv6());
+    pub fn open(settings: &Settings, inbox: Inbox, supervisor: Supervisor) -> anyhow::Result<Self> {
+        let name = settings.name();
+        frontend::check_host(settings)?;
+        let device = settings.device.clone().unwrap_or_default();
+        let mut runtime = Runtime::open(&device, settings.port_options(), settings.link_config())?;
+        let (mac, mtu) = (runtime.mac(), settings.mtu.unwrap_or(runtime.mtu()));
+        let tap = Tap::create(settings, mac, mtu)?;
+        runtime.set_addresses(settings.address.iter().map(|cidr| cidr.addr()));
+        runtime.set_router(tap.interface().forwards_ipv6());
         log::info!("{name}: on {} as {mac}", runtime.device());
         Ok(Self {
             name,
@@ -78,11 +58,12 @@ impl Driver {
             runtime,
             inbox,
             supervisor,
-            busy_poll: options.busy_poll.unwrap_or_default(),
+            busy_poll: settings.busy_poll.unwrap_or_default(),
             host: HostView::default(),
             mtu,
-            is_mtu_fixed: options.mtu.is_some(),
+            is_mtu_fixed: settings.mtu.is_some(),
             followed: None,
+            followed_at: Instant::now(),
             capture: None,
         })
     }
@@ -96,44 +77,26 @@ impl Driver {
     }
 
     pub fn record(&mut self, capture: Capture) {
+        capture.watch(&mut self.runtime);
         self.capture = Some(capture);
-        self.watch_link();
-    }
-
-    fn watch_link(&mut self) {
-        if let (Some(capture), Some(link)) = (&self.capture, self.runtime.link_mut()) {
-            capture.watch(link);
-        }
-    }
-
-    fn poll(&mut self) {
-        let reopens = self.runtime.reopens();
-        self.runtime.poll();
-        if self.runtime.reopens() != reopens {
-            self.watch_link();
-        }
     }
 
     /// Waits briefly until each partition is up or has a reason not to be, and sets the MTU. The
     /// carrier stays off.
-    pub fn settle(&mut self) -> anyhow::Result<()> {
-        let deadline = Instant::now() + SETTLE_LIMIT;
-        loop {
-            self.poll();
-            self.check_failure()?;
-            let is_under_way = self.runtime.link().is_some_and(|link| {
-                link.partitions().any(
-                    |partition| matches!(partition.state, LinkState::Down(why) if why.is_transient()),
-                )
-            });
-            let left = deadline.saturating_duration_since(Instant::now());
-            if !is_under_way || left.is_zero() || self.inbox.doorbell.is_stopping() {
-                break;
+    pub fn wait_for_joins(&mut self) -> anyhow::Result<()> {
+        let doorbell = &*self.inbox.doorbell;
+        self.runtime.run_until([PollFd::new(doorbell, PollFlags::IN)], JOIN_LIMIT, |runtime| {
+            if let LinkState::Failed(error) = runtime.state() {
+                return Err(error.clone().into());
             }
-            // A frame that has arrived keeps the link from sleeping, so it is delivered.
-            self.pump.turn(self.runtime.link_mut())?;
-            self.sleep(Some(left))?;
-        }
+            let is_under_way = runtime.link().into_iter().flat_map(Link::partitions).any(
+                |partition| matches!(partition.state, LinkState::Down(why) if why.is_transient()),
+            );
+            if is_under_way {
+                self.pump.turn(runtime)?;
+            }
+            anyhow::Ok(!is_under_way || doorbell.is_stopping())
+        })?;
         self.follow_mtu();
         self.pump.tap().commit().with_context(|| format!("cannot make {} persistent", self.name))
     }
@@ -144,21 +107,27 @@ impl Driver {
         self.supervisor.ready();
         let mut idle_since = None;
         while !self.inbox.doorbell.is_stopping() {
-            self.poll();
+            let reopens = self.runtime.reopens();
+            self.runtime.poll();
+            if self.runtime.reopens() != reopens
+                && let Some(capture) = &self.capture
+            {
+                capture.watch(&mut self.runtime);
+            }
             self.follow_link()?;
             if !self.inbox.commands.is_empty() {
-                self.obey();
+                self.run_commands();
             }
-            if self.pump.turn(self.runtime.link_mut())? {
+            if self.pump.turn(&mut self.runtime)? {
                 idle_since = None;
             } else if !self.busy_poll.is_zero()
                 && idle_since.get_or_insert_with(Instant::now).elapsed() < self.busy_poll
             {
-                // Whoever we are waiting for may need this very core.
+                // The process whose packet we are polling for may need this core to send it.
                 std::thread::yield_now();
                 self.pump.expect_frames();
             } else {
-                self.sleep(None)?;
+                self.sleep()?;
             }
         }
         self.supervisor.stopping();
@@ -169,25 +138,16 @@ impl Driver {
     }
 
     /// Sleeps until there is work, unless there is some already.
-    fn sleep(&mut self, limit: Option<Duration>) -> anyhow::Result<()> {
-        if !self.runtime.arm() {
+    fn sleep(&mut self) -> anyhow::Result<()> {
+        let timeout = self.runtime.arm();
+        // While a frame waits for send slots, the next ones wait in the kernel.
+        let frames = if self.pump.is_blocked() { PollFlags::empty() } else { PollFlags::IN };
+        let tap = PollFd::new(self.pump.tap(), frames);
+        let doorbell = PollFd::new(&*self.inbox.doorbell, PollFlags::IN);
+        let Some([tap, doorbell]) = self.runtime.sleep([tap, doorbell], timeout)? else {
             self.pump.expect_frames();
             return Ok(());
-        }
-        let timeout = [limit, self.runtime.timeout()].into_iter().flatten().min();
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        // While a frame waits for slots, the next ones wait in the kernel.
-        let frames = if self.pump.is_blocked() { PollFlags::empty() } else { PollFlags::IN };
-        let mut watched = [
-            PollFd::from_borrowed_fd(self.pump.tap().as_fd(), frames),
-            PollFd::from_borrowed_fd(self.inbox.doorbell.as_fd(), PollFlags::IN),
-            PollFd::from_borrowed_fd(self.runtime.as_fd(), PollFlags::IN),
-        ];
-        match poll(&mut watched, timeout.as_ref()) {
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(error) => return Err(error).context("cannot wait for traffic"),
-        }
-        let [tap, doorbell, _] = watched.map(|watched| watched.revents());
+        };
         if tap.contains(PollFlags::ERR) {
             return Err(frontend::deleted());
         }
@@ -204,26 +164,19 @@ impl Driver {
     fn follow_link(&mut self) -> anyhow::Result<()> {
         self.follow_mtu();
         let state = self.runtime.state();
-        if self.followed.as_ref().is_none_or(|(followed, _)| followed != state) {
+        if self.followed.as_ref() != Some(state) {
             self.pump.tap().set_carrier(state.is_up()).map_err(|_| frontend::deleted())?;
             self.supervisor.status(&format!("{} is {state}", self.name));
-            self.followed = Some((state.clone(), Instant::now()));
+            (self.followed, self.followed_at) = (Some(state.clone()), Instant::now());
         }
-        self.check_failure()
-    }
-
-    fn check_failure(&self) -> anyhow::Result<()> {
-        match self.runtime.state() {
+        match state {
             LinkState::Failed(error) => Err(error.clone().into()),
-            // Only a new start, as root, can open the device again, and a supervisor will make one.
+            // After `--user`, only a new start as root can open the device, and systemd makes one.
             LinkState::Down(DownReason::Adapter(error))
                 if error.kind() == ErrorKind::PermissionDenied
                     && self.runtime.link().is_none()
                     && self.supervisor.is_present()
-                    && self
-                        .followed
-                        .as_ref()
-                        .is_some_and(|it| it.1.elapsed() > PERMISSION_LIMIT) =>
+                    && self.followed_at.elapsed() > PERMISSION_LIMIT =>
             {
                 Err(error.clone()).context("the adapter is back, but only a restart can open it")
             }
@@ -256,10 +209,10 @@ impl Driver {
         }
     }
 
-    fn obey(&mut self) {
+    fn run_commands(&mut self) {
         for _ in 0..self.inbox.commands.len() {
             match self.inbox.commands.try_recv() {
-                // The asker may have given up.
+                // It fails only if the client has stopped waiting.
                 Ok(Command::Snapshot(answer)) => drop(answer.try_send(self.snapshot())),
                 Ok(Command::HostChanged(host)) => self.follow_host(host),
                 Err(_) => break,
@@ -268,7 +221,8 @@ impl Driver {
     }
 
     pub fn follow_host(&mut self, host: HostView) {
-        // Under another MAC the host is a station like any guest, and the link learns of it so.
+        // If the host uses another MAC, as behind a bridge, its addresses are not the link's own.
+        // The link then learns them from traffic, as it does a guest's.
         let is_ours = host.mac == Some(self.runtime.mac());
         let usable = host.addresses.iter().filter(|assigned| is_ours && !assigned.is_tentative);
         self.runtime.set_router(host.forwards_ipv6);
@@ -283,15 +237,7 @@ impl Driver {
     }
 
     fn snapshot(&self) -> Snapshot {
-        let capture = self.capture.as_ref().map(Capture::report);
+        let capture = self.capture.as_ref().map(Capture::status);
         Snapshot::take(&self.name, &self.runtime, &self.pump, &self.host, capture)
-    }
-}
-
-fn find_bridge(name: &InterfaceName) -> anyhow::Result<HostInterface> {
-    match HostInterface::find(name)? {
-        Some(found) if found.is_bridge => Ok(found.interface),
-        Some(_) => bail!("{name} is not a bridge; give --bridge a Linux bridge"),
-        None => bail!("there is no bridge {name}; create it with `ip link add {name} type bridge`"),
     }
 }

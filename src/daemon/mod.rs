@@ -14,31 +14,31 @@ use anyhow::Context;
 
 use self::capture::PendingCapture;
 use self::control::channel::{Command, Inbox, Remote};
-use self::control::endpoint::StatusEndpoint;
-use self::control::metrics::MetricsEndpoint;
-use self::event_loop::Driver;
+use self::control::{endpoint, metrics};
+use self::event_loop::EventLoop;
 use self::host::Monitor;
 use self::process::systemd::Supervisor;
 use self::process::user::Account;
-use self::settings::Options;
+use self::settings::Settings;
 
-pub fn run(options: &Options, remote: Remote, inbox: Inbox) -> anyhow::Result<()> {
-    let account = options.user.as_deref().map(Account::find).transpose()?;
-
-    let mut driver = Driver::open(options, inbox, Supervisor::from_environment())?;
-    let metrics = options.metrics.map(MetricsEndpoint::bind).transpose()?;
-    let status = StatusEndpoint::publish(driver.interface())
+/// Does what needs privileges, gives them up, starts the other threads, and carries traffic until
+/// `remote` asks it to stop.
+pub fn run(settings: &Settings, remote: &Remote, inbox: Inbox) -> anyhow::Result<()> {
+    let account = settings.user.as_deref().map(Account::find).transpose()?;
+    let mut driver = EventLoop::open(settings, inbox, Supervisor::from_environment())?;
+    let metrics = settings.metrics.map(metrics::listen).transpose()?;
+    let status = endpoint::publish(driver.interface())
         .inspect_err(|error| log::warn!("`ipoib status` will not work: {error:#}"));
     let monitor = Monitor::new(driver.interface()).context("cannot watch the interface")?;
 
-    let create = |path| PendingCapture::create(path, driver.runtime().link_mut());
-    let mut capture = options.capture.clone().map(create).transpose()?;
+    let create = |path| PendingCapture::create(path, driver.runtime());
+    let mut capture = settings.capture.clone().map(create).transpose()?;
     if let Some(capture) = capture.take_if(|_| account.is_none()) {
         driver.record(capture.start()?);
     }
 
     // The MTU is known only after the join, and setting it takes a privilege.
-    driver.settle()?;
+    driver.wait_for_joins()?;
     driver.follow_host(monitor.view().context("cannot read the interface's settings")?);
     if let Some(account) = account {
         account.assume()?;
@@ -47,15 +47,19 @@ pub fn run(options: &Options, remote: Remote, inbox: Inbox) -> anyhow::Result<()
     if let Some(capture) = capture {
         driver.record(capture.start()?);
     }
-    spawn("monitor", &remote, |remote| follow_host(monitor, &remote))?;
-    if let Ok(status) = status {
-        spawn("status", &remote, |remote| status.serve(&remote))?;
+    spawn("monitor", remote, |remote| {
+        if let Err(error) = follow_host(monitor, remote) {
+            log::warn!("cannot watch the interface: {error}; new addresses will not be announced");
+        }
+    })?;
+    if let Ok(listener) = status {
+        spawn("status", remote, |remote| endpoint::serve(listener, remote))?;
     }
-    if let Some(metrics) = metrics {
-        spawn("metrics", &remote, |remote| metrics.serve(&remote))?;
+    if let Some(listener) = metrics {
+        spawn("metrics", remote, |remote| metrics::serve(listener, remote))?;
     }
     driver.run()?;
-    log::info!("{}: stopped", options.name());
+    log::info!("{}: stopped", settings.name());
     Ok(())
 }
 
@@ -63,23 +67,19 @@ pub fn run(options: &Options, remote: Remote, inbox: Inbox) -> anyhow::Result<()
 fn spawn(
     name: &str,
     remote: &Remote,
-    work: impl FnOnce(Remote) + Send + 'static,
+    work: impl FnOnce(&Remote) + Send + 'static,
 ) -> anyhow::Result<()> {
     let remote = remote.clone();
-    thread::Builder::new().name(name.into()).spawn(|| work(remote)).map(drop).with_context(|| {
+    let thread = thread::Builder::new().name(name.into()).spawn(move || work(&remote));
+    thread.map(drop).with_context(|| {
         format!("cannot start the {name} thread (is the limit of processes, ulimit -u, too low?)")
     })
 }
 
-fn follow_host(mut monitor: Monitor, remote: &Remote) {
-    let mut follow = || -> std::io::Result<()> {
+fn follow_host(mut monitor: Monitor, remote: &Remote) -> std::io::Result<()> {
+    monitor.wait()?;
+    while remote.send(Command::HostChanged(monitor.view()?)) {
         monitor.wait()?;
-        while remote.send(Command::HostChanged(monitor.view()?)) {
-            monitor.wait()?;
-        }
-        Ok(())
-    };
-    if let Err(error) = follow() {
-        log::warn!("cannot watch the interface: {error}; new addresses will not be announced");
     }
+    Ok(())
 }

@@ -1,139 +1,21 @@
 //! `ipoib demo`: two nodes on a private software fabric, with no root and no hardware.
 
-mod fabric;
+mod nodes;
 mod ping;
 mod smoltcp_nodes;
 mod story;
 mod tap_nodes;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::process::ExitCode;
-use std::time::Duration;
+use crate::daemon::process::output;
+use crate::port::DeviceName;
 
-use anyhow::{Context, anyhow};
-use crossbeam_channel::Receiver;
-use ipoib_netstack::internal::LinkExt;
-use ipoib_netstack::internal::wire::datagram::Envelope;
-use ipoib_netstack::report::Pools;
-use ipoib_netstack::{Counters, LinkAddress, MacAddress};
-
-use crate::cli::output;
-use crate::daemon::process::logging::{self, LogLevel, Verbosity};
-use crate::{Link, Port};
-
-/// The two nodes. The first does the asking.
-const CAST: [Role; 2] = [Role::new("alice", 1), Role::new("bob", 2)];
-const ARP: [u8; 2] = [0x08, 0x06];
-const IPV4_PREFIX_LEN: u8 = 24;
-const IPV6_PREFIX_LEN: u8 = 64;
-/// The most that any one step may take.
-const PATIENCE: Duration = Duration::from_secs(10);
-
-struct Role {
-    name: &'static str,
-    ipv4: Ipv4Addr,
-    ipv6: Ipv6Addr,
-}
-
-impl Role {
-    /// The addresses are those kept for documentation (RFC 5737, RFC 3849).
-    const fn new(name: &'static str, host: u8) -> Self {
-        let ipv6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host as u16);
-        Self { name, ipv4: Ipv4Addr::new(192, 0, 2, host), ipv6 }
-    }
-}
-
-/// The nodes of [`CAST`], with their links up and their neighbour caches empty.
-trait Nodes {
-    /// What they are, to follow the words "Two nodes,".
-    fn kind(&self) -> &'static str;
-
-    fn identities(&self) -> [Identity; 2];
-
-    /// One echo from the first node, with `payload_len` bytes. Returns the round trip's time.
-    fn ping(&mut self, to: IpAddr, payload_len: usize) -> anyhow::Result<Duration>;
-
-    /// The first node's ARP request for the second, which the first IPv4 ping caused.
-    fn arp_request(&mut self) -> anyhow::Result<ArpRequest>;
-
-    /// Sends `data` from the first node to the second over TCP, and returns what arrived.
-    fn transfer(&mut self, data: &[u8]) -> anyhow::Result<Vec<u8>>;
-
-    /// Lets the traffic end, audits the links, and stops.
-    fn finish(self: Box<Self>) -> anyhow::Result<[Ledger; 2]>;
-}
-
-#[derive(Clone, Copy)]
-struct Identity {
-    mac: MacAddress,
-    address: LinkAddress,
-    mtu: usize,
-}
-
-impl Identity {
-    fn of(link: &Link<Port>) -> anyhow::Result<Self> {
-        let address = link.stations().find_map(|station| station.address);
-        let address = address.with_context(|| format!("the link is {}", link.state()))?;
-        Ok(Self { mac: link.mac(), address, mtu: link.mtu() })
-    }
-}
-
-/// One packet as it was seen on each side of the link.
-struct ArpRequest {
-    frame: Vec<u8>,
-    envelope: Envelope,
-    /// From IPoIB's own header on.
-    datagram: Vec<u8>,
-}
-
-/// Whether this ARP packet, of either kind, is the first node's search for the second.
-fn is_question(arp: &[u8]) -> bool {
-    etherparse::ArpPacketSlice::from_slice(arp).is_ok_and(|arp| {
-        arp.operation() == etherparse::ArpOperation::REQUEST
-            && arp.sender_protocol_addr() == CAST[0].ipv4.octets()
-            && arp.target_protocol_addr() == CAST[1].ipv4.octets()
-    })
-}
-
-/// Gives the first datagram on this link that is that search.
-fn watch_for_question(link: &mut Link<Port>) -> Receiver<(Envelope, Vec<u8>)> {
-    let (keep, question) = crossbeam_channel::bounded(1);
-    link.observe(Box::new(move |&envelope, datagram| {
-        if datagram.starts_with(&ARP) && is_question(&datagram[4..]) {
-            drop(keep.try_send((envelope, datagram.to_vec())));
-        }
-    }));
-    question
-}
-
-fn is_question_frame(frame: &[u8]) -> bool {
-    frame.get(12..14) == Some(&ARP) && is_question(&frame[14..])
-}
-
-struct Ledger {
-    pools: Pools,
-    counters: Counters,
-}
-
-impl Ledger {
-    /// Audits a link. `None` while it has sends outstanding.
-    fn of(link: Option<&Link<Port>>) -> anyhow::Result<Option<Self>> {
-        let link = link.context("the software adapter is gone")?;
-        link.audit().map_err(|why| anyhow!("the audit of the pools failed: {why}"))?;
-        let (pools, counters) = (link.pools(), link.counters().clone());
-        Ok((pools.send.free == pools.send.slots).then_some(Self { pools, counters }))
-    }
-}
-
-pub fn run(verbosity: Verbosity) -> anyhow::Result<ExitCode> {
-    logging::set_level(verbosity.level().unwrap_or(LogLevel::Warn));
-    let fabric = fabric::PrivateFabric::create()?;
-    let nodes = tap_nodes::start(&fabric.device).or_else(|why| {
+pub fn run() -> anyhow::Result<()> {
+    let fabric = DeviceName::private_fabric()?;
+    let nodes = tap_nodes::start(&fabric).or_else(|why| {
         output::print(&format!(
             "TAP nodes are not available here: {why:#}.\nThe demo uses smoltcp nodes instead.\n\n"
         ))?;
-        smoltcp_nodes::start(&fabric.device)
+        smoltcp_nodes::start(&fabric)
     })?;
-    story::tell(nodes)?;
-    Ok(ExitCode::SUCCESS)
+    story::tell(nodes)
 }

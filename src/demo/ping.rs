@@ -39,7 +39,7 @@ impl Echo {
         Self { request: [header, payload].concat(), reply_type }
     }
 
-    /// An IP header may come first. Past type, code and checksum, all is echoed.
+    /// `packet` may start with an IP header. A reply repeats all but the first four bytes (RFC 792).
     pub fn is_answered_by(&self, packet: &[u8]) -> bool {
         let reply = &packet[packet.len().saturating_sub(self.request.len())..];
         reply.first() == Some(&self.reply_type) && reply.get(4..) == self.request.get(4..)

@@ -6,20 +6,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use crossbeam_channel::Receiver;
 use ipoib_netstack::internal::wire::datagram::Envelope;
+use rustix::event::{PollFd, PollFlags};
 use smoltcp::iface::SocketSet;
-use smoltcp::phy::{Device, DeviceCapabilities, TxToken};
+use smoltcp::phy::{Device, Loopback, Medium, RxToken};
 use smoltcp::socket::{icmp, tcp};
-use smoltcp::time;
 use smoltcp::wire::IpCidr;
 
-use super::ping::Echo;
-use super::{
-    ArpRequest, CAST, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE, Role,
-    is_question_frame, watch_for_question,
+use super::nodes::{
+    ArpRequest, CAST, GONE, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE,
+    Role, is_question_frame, watch_for_question,
 };
-use crate::{DeviceName, Interface};
+use super::ping::Echo;
+use crate::interface::Interface;
+use crate::port::DeviceName;
 
-const GONE: &str = "the software adapter is gone";
 const TCP_PORT: u16 = 9;
 const TCP_BUFFER_LEN: usize = 256 << 10;
 /// smoltcp looks for at most one neighbour in this time.
@@ -28,7 +28,7 @@ const DISCOVERY_INTERVAL: Duration = Duration::from_secs(1);
 struct SmoltcpNodes {
     nodes: [Node; 2],
     identities: [Identity; 2],
-    /// The first node's search for the second, on each side of its link.
+    /// The first node's ARP request for the second, on each side of its link.
     question_frame: Option<Vec<u8>>,
     question_datagram: Receiver<(Envelope, Vec<u8>)>,
     /// The address that was pinged last, and when it first answered.
@@ -43,9 +43,8 @@ struct Node {
 impl Node {
     fn open(role: &Role, fabric: &DeviceName) -> anyhow::Result<Self> {
         let mut interface = Interface::open(fabric)?;
-        // Past the link, which would announce them and leave the first node nothing to ask.
-        let (_, stack, _) = interface.parts().context(GONE)?;
-        stack.update_ip_addrs(|addresses| {
+        // Only the stack is told. The link would announce them, and then no ARP request is needed.
+        interface.parts().1.update_ip_addrs(|addresses| {
             addresses.extend([
                 IpCidr::new(role.ipv4.into(), IPV4_PREFIX_LEN),
                 IpCidr::new(role.ipv6.into(), IPV6_PREFIX_LEN),
@@ -66,7 +65,8 @@ pub fn start(fabric: &DeviceName) -> anyhow::Result<Box<dyn Nodes>> {
     })
     .context("the links did not come up")?;
     let identities = [nodes[0].identity()?, nodes[1].identity()?];
-    let question_datagram = watch_for_question(nodes[0].interface.parts().context(GONE)?.0);
+    let question_datagram =
+        watch_for_question(nodes[0].interface.parts().0.link_mut().context(GONE)?);
     Ok(Box::new(SmoltcpNodes {
         nodes,
         identities,
@@ -81,14 +81,19 @@ fn run_until<T>(
     nodes: &mut [Node; 2],
     mut step: impl FnMut(&mut [Node; 2]) -> anyhow::Result<Option<T>>,
 ) -> anyhow::Result<T> {
-    let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    let give_up = Instant::now() + PATIENCE;
+    while Instant::now() < give_up {
         for node in nodes.iter_mut() {
             node.interface.poll(&mut node.sockets)?;
         }
         if let Some(result) = step(nodes)? {
             return Ok(result);
         }
+        let deadlines = nodes.iter_mut().filter_map(|node| node.interface.arm(&node.sockets));
+        let timeout = deadlines.fold(give_up, Instant::min).duration_since(Instant::now());
+        let [first, second] = nodes;
+        let second = PollFd::new(&second.interface, PollFlags::IN);
+        first.interface.parts().0.sleep([second], Some(timeout))?;
     }
     bail!("it took more than {} s", PATIENCE.as_secs())
 }
@@ -103,7 +108,7 @@ impl Nodes for SmoltcpNodes {
     }
 
     fn ping(&mut self, to: IpAddr, payload_len: usize) -> anyhow::Result<Duration> {
-        // That wait is no part of a round trip.
+        // Sit out smoltcp's pause between neighbours now, so that it is not timed as a round trip.
         if let Some((_, found)) = self.neighbour.take_if(|&mut (known, _)| known != to) {
             std::thread::sleep(DISCOVERY_INTERVAL.saturating_sub(found.elapsed()));
         }
@@ -118,8 +123,17 @@ impl Nodes for SmoltcpNodes {
         let handle = sockets.add(socket);
 
         let start = Instant::now();
-        let (link, stack, now) = interface.parts().context(GONE)?;
-        stack.poll_egress(now, &mut Watched(link, &mut self.question_frame), sockets);
+        // The first frames reach the link by way of a queue, where the ARP request can be seen.
+        let (runtime, stack) = interface.parts();
+        let (now, mut queue) = (runtime.now(), Loopback::new(Medium::Ethernet));
+        stack.poll_egress(now, &mut queue, sockets);
+        while let Some((token, _)) = queue.receive(now) {
+            let frame = token.consume(<[u8]>::to_vec);
+            runtime.link_mut().context(GONE)?.send(&frame)?;
+            if is_question_frame(&frame) {
+                self.question_frame = Some(frame);
+            }
+        }
         let time = run_until(&mut self.nodes, |[first, _]| {
             let reply = first.sockets.get_mut::<icmp::Socket>(handle).recv();
             Ok(reply.is_ok_and(|(reply, _)| echo.is_answered_by(reply)).then(|| start.elapsed()))
@@ -168,43 +182,5 @@ impl Nodes for SmoltcpNodes {
             Ok(first?.zip(second?).map(Into::into))
         })
         .context("the last sends have not completed")
-    }
-}
-
-/// A device, or its token, that keeps a copy of the ARP request that smoltcp writes into it.
-struct Watched<'a, T>(T, &'a mut Option<Vec<u8>>);
-
-impl<D: Device> Device for Watched<'_, &mut D> {
-    type RxToken<'a>
-        = D::RxToken<'a>
-    where
-        Self: 'a;
-    type TxToken<'a>
-        = Watched<'a, D::TxToken<'a>>
-    where
-        Self: 'a;
-
-    fn receive(&mut self, now: time::Instant) -> Option<(Self::RxToken<'_>, Self::TxToken<'_>)> {
-        self.0.receive(now).map(|(received, token)| (received, Watched(token, self.1)))
-    }
-
-    fn transmit(&mut self, now: time::Instant) -> Option<Self::TxToken<'_>> {
-        self.0.transmit(now).map(|token| Watched(token, self.1))
-    }
-
-    fn capabilities(&self) -> DeviceCapabilities {
-        self.0.capabilities()
-    }
-}
-
-impl<T: TxToken> TxToken for Watched<'_, T> {
-    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, write: F) -> R {
-        self.0.consume(len, |frame| {
-            let result = write(frame);
-            if is_question_frame(frame) {
-                *self.1 = Some(frame.to_vec());
-            }
-            result
-        })
     }
 }

@@ -6,8 +6,8 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use ipoib_netstack::{LinkAddress, MacAddress};
 
-use super::{ArpRequest, CAST, Ledger, Nodes};
-use crate::cli::output;
+use super::nodes::{ArpRequest, CAST, Ledger, Nodes};
+use crate::daemon::process::output;
 
 const TRANSFER_LEN: usize = 16 << 20;
 const ECHO_HEADER_LEN: usize = 8;

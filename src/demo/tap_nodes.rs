@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use crossbeam_channel::Receiver;
 use ipnet::IpNet;
 use ipoib_netstack::internal::wire::datagram::Envelope;
@@ -18,15 +18,16 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, eth};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::UnshareFlags;
 
-use super::{
-    ArpRequest, CAST, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE, Role,
-    is_question_frame, ping, watch_for_question,
+use super::nodes::{
+    ArpRequest, CAST, GONE, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE,
+    Role, is_question_frame, watch_for_question,
 };
-use crate::DeviceName;
+use super::ping;
 use crate::daemon::control::channel::{self, Remote};
-use crate::daemon::event_loop::Driver;
+use crate::daemon::event_loop::EventLoop;
 use crate::daemon::process::systemd::Supervisor;
-use crate::daemon::settings::Options;
+use crate::daemon::settings::Settings;
+use crate::port::DeviceName;
 
 struct TapNodes {
     nodes: [Node; 2],
@@ -39,7 +40,8 @@ struct TapNodes {
 struct Node {
     identity: Identity,
     remote: Remote,
-    thread: JoinHandle<anyhow::Result<Driver>>,
+    /// `None` once it has been stopped.
+    thread: Option<JoinHandle<anyhow::Result<EventLoop>>>,
     /// The first datagram that asked for the second node's IPv4 address.
     arp_request: Receiver<(Envelope, Vec<u8>)>,
 }
@@ -87,27 +89,38 @@ impl Node {
             IpNet::new(role.ipv4.into(), IPV4_PREFIX_LEN)?,
             IpNet::new(role.ipv6.into(), IPV6_PREFIX_LEN)?,
         ];
-        let options = Options { device: Some(fabric.clone()), address, ..Options::default() };
+        let settings = Settings { device: Some(fabric.clone()), address, ..Settings::default() };
         let (remote, inbox) = channel::channel()?;
-        let mut driver = Driver::open(&options, inbox, Supervisor::default())?;
-        driver.settle()?;
+        let mut driver = EventLoop::open(&settings, inbox, Supervisor::default())?;
+        driver.wait_for_joins()?;
 
-        let link = driver.runtime().link_mut().context("the software adapter is gone")?;
+        let link = driver.runtime().link_mut().context(GONE)?;
         let (identity, arp_request) = (Identity::of(link)?, watch_for_question(link));
         let interface = driver.interface();
         let thread = thread::Builder::new().spawn(move || driver.run().map(|()| driver))?;
-        // A lost ARP request would be overtaken by the other node's announcement.
+        let node = Self { identity, remote, thread: Some(thread), arp_request };
+        // Until the kernel has seen the carrier, it would drop the ARP request that the story shows.
         let deadline = Instant::now() + PATIENCE;
         while !interface.describe()?.is_some_and(|it| it.is_running) {
             ensure!(Instant::now() < deadline, "the driver did not start");
             thread::sleep(Duration::from_millis(1));
         }
-        Ok(Self { identity, remote, thread, arp_request })
+        Ok(node)
     }
 
-    fn stop(self) -> anyhow::Result<Driver> {
+    fn stop(&mut self) -> anyhow::Result<EventLoop> {
         self.remote.doorbell.stop();
-        self.thread.join().map_err(|_| anyhow!("a node's thread panicked"))?
+        self.thread
+            .take()
+            .and_then(|thread| thread.join().ok())
+            .context("a node's thread panicked")?
+    }
+}
+
+/// A thread that ran on after a failure would keep the fabric's directory from being removed.
+impl Drop for Node {
+    fn drop(&mut self) {
+        drop(self.stop());
     }
 }
 
@@ -152,22 +165,19 @@ impl Nodes for TapNodes {
         })
     }
 
-    fn finish(self: Box<Self>) -> anyhow::Result<[Ledger; 2]> {
-        let [first, second] = self.nodes.map(Node::stop);
+    fn finish(mut self: Box<Self>) -> anyhow::Result<[Ledger; 2]> {
+        let [first, second] = self.nodes.each_mut().map(Node::stop);
         let (mut first, mut second) = (first?, second?);
         Ok([audit(&mut first)?, audit(&mut second)?])
     }
 }
 
 /// Waits for the last sends to complete.
-fn audit(driver: &mut Driver) -> anyhow::Result<Ledger> {
-    let start = Instant::now();
-    loop {
-        driver.runtime().poll();
-        if let Some(ledger) = Ledger::of(driver.runtime().link())? {
-            return Ok(ledger);
-        }
-        ensure!(start.elapsed() < PATIENCE, "the last sends have not completed");
-        thread::sleep(Duration::from_millis(1));
-    }
+fn audit(driver: &mut EventLoop) -> anyhow::Result<Ledger> {
+    let mut ledger = None;
+    driver.runtime().run_until([], PATIENCE, |runtime| {
+        ledger = Ledger::of(runtime.link())?;
+        anyhow::Ok(ledger.is_some())
+    })?;
+    ledger.context("the last sends have not completed")
 }

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::report::{Check, Report};
+use super::findings::{Check, Findings};
 
 const TUN: &str = "/dev/net/tun";
 
@@ -15,12 +15,13 @@ fn has_capability(capability: CapabilitySet) -> bool {
 }
 
 /// Creates no interface, which network managers would notice.
-pub fn check_tun(report: &mut Report) {
+pub fn check_tun(findings: &mut Findings) {
     match File::options().read(true).write(true).open(TUN) {
         Ok(_) if has_capability(CapabilitySet::NET_ADMIN) => {
-            report.pass(Check::Tun, format_args!("{TUN} opens, and the process has CAP_NET_ADMIN"));
+            findings
+                .pass(Check::Tun, format_args!("{TUN} opens, and the process has CAP_NET_ADMIN"));
         }
-        Ok(_) => report.fail(
+        Ok(_) => findings.fail(
             Check::Tun,
             "creating an interface needs CAP_NET_ADMIN, which the process lacks",
             "run as root, or grant it: `AmbientCapabilities=CAP_NET_ADMIN` in a systemd unit, \
@@ -31,7 +32,7 @@ pub fn check_tun(report: &mut Report) {
                 ErrorKind::PermissionDenied => format!("run as root, or `chmod 0666 {TUN}`"),
                 _ => format!("run `modprobe tun`, or in Docker pass `--device {TUN}`"),
             };
-            report.fail(Check::Tun, format_args!("cannot open {TUN}: {error}"), &remedy);
+            findings.fail(Check::Tun, format_args!("cannot open {TUN}: {error}"), &remedy);
         }
     }
 }

@@ -1,15 +1,17 @@
 //! Tries each step of `ipoib up`, short of creating an interface, and names what fails.
 
 mod fabric;
+mod findings;
 mod host;
-mod report;
 
-use self::report::Report;
-use crate::{Config, DeviceName, PortOptions};
+use ipoib_netstack::Config;
 
-pub fn examine(device: &DeviceName, options: &PortOptions, config: Config) -> Report {
-    let mut report = Report::default();
-    host::check_tun(&mut report);
-    fabric::check(device, options, config, &mut report);
-    report
+use self::findings::Findings;
+use crate::port::{DeviceName, PortOptions};
+
+pub fn examine(device: &DeviceName, options: PortOptions, config: Config) -> Findings {
+    let mut findings = Findings::default();
+    host::check_tun(&mut findings);
+    fabric::check(device, options, config, &mut findings);
+    findings
 }

@@ -8,13 +8,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use ipoib_netstack::{Error, ErrorKind};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, fstatfs, makedev, seek};
 use rustix::io::Errno;
 
-use super::whole_pages;
-use crate::{Error, ErrorKind};
-
-/// Opens every regular file that has been a pool, so that old packets are not taken for data.
+/// Written at the start of a regular pool file, so that a later run knows that it may overwrite it.
 const MARK: &[u8] = b"ipoib buffer pool: scratch memory, safe to delete when no driver runs\n";
 
 const SUITABLE: &str = "name a file on hugetlbfs or in /dev/shm, or a device that can be mapped";
@@ -139,6 +137,10 @@ impl PoolFile {
             )
         })
     }
+}
+
+pub(super) fn whole_pages(bytes: usize) -> usize {
+    bytes.checked_next_multiple_of(rustix::param::page_size()).unwrap_or(usize::MAX)
 }
 
 impl AsFd for PoolFile {

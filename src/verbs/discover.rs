@@ -9,7 +9,7 @@ use super::errors;
 use crate::{Error, ErrorKind};
 
 const SYSFS: &str = "/sys/class/infiniband";
-const OR_SOFT: &str = "or use `--device soft` for the software fabric";
+const OR_SOFT: &str = "or use the device `soft` for the software fabric";
 
 /// The adapters that libibverbs can drive, by name. It fails on a kernel without RDMA.
 fn usable_devices() -> Vec<String> {
@@ -102,7 +102,7 @@ pub(super) fn first_active() -> Result<(String, Device, u8), Error> {
             format!("no InfiniBand port is active: found {}", describe_ports().join(", ")),
             format!(
                 "check the cable and the subnet manager, \
-                 name a port with `--device DEV[:PORT]` to wait for it, {OR_SOFT}"
+                 name a port as DEV[:PORT] to wait for it, {OR_SOFT}"
             ),
         ));
     }

@@ -63,6 +63,8 @@ fn the_way_a_file_was_saved_or_typed_makes_no_difference() {
         format!("\u{feff}{VERSION_0_1}").into_bytes(),
         utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         utf16.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        // As after `echo >>FILE`.
+        utf16.encode_utf16().flat_map(u16::to_le_bytes).chain([b'\n']).collect(),
         [b"# caf\xe9\n", VERSION_0_1.as_bytes()].concat(),
         respelt("\n", "\r\n"),
         respelt("\n", "\r"),
@@ -82,6 +84,21 @@ fn the_way_a_file_was_saved_or_typed_makes_no_difference() {
     {
         assert_ne!(bytes, VERSION_0_1.as_bytes(), "variant {index}");
         assert_eq!(understood(bytes, ""), expected, "variant {index}");
+    }
+}
+
+#[test]
+fn a_quoted_value_is_never_altered() {
+    let path = "/tmp/RUN0X1\u{a0}# 0X2.pcap";
+    for quoted in [
+        format!("\"{path}\""),
+        format!("'{path}'"),
+        format!("\"\"\"\n{path}\"\"\""),
+        format!("'''\r\n{path}'''"),
+    ] {
+        // The apostrophe in the comment opens no string.
+        let text = format!("# Bob's\ncapture\u{a0}=\u{a0}{quoted}\npkey\u{a0}= 0X8001");
+        assert_eq!(understood(text, ""), format!("pkey = \"0x8001\"\ncapture = \"{path}\"\n"));
     }
 }
 

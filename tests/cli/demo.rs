@@ -21,7 +21,7 @@ fn assert_tells_the_story(prefix: &str, nodes: &str) -> String {
         assert!(story.contains(text), "no `{text}` in\n{story}");
     }
     assert_eq!(run("ip -brief link").lines().count(), 1);
-    assert_eq!(run("find /run /tmp /dev/shm -name *demo*"), "");
+    assert_eq!(run("find /run /tmp /dev/shm -name *demo* -o -name ipoib-fabric-*"), "");
     story
 }
 

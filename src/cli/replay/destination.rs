@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,6 @@ use anyhow::Context;
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags};
 use tempfile::{Builder, TempPath};
 
-use super::{as_file, is_dash};
 use crate::usage::UsageError;
 
 /// The umask narrows it.
@@ -76,7 +75,7 @@ impl Destination {
 
     fn stage(target: PathBuf) -> io::Result<Self> {
         let directory = directory_of(&target);
-        // Otherwise the error would name a temporary file.
+        // A missing directory fails here, so that the error does not name a temporary file.
         directory.metadata()?;
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let unnamed = rustix::fs::open(directory, flags, Mode::from(NEW_FILE_MODE)).map(File::from);
@@ -113,6 +112,15 @@ impl Destination {
         };
         name.persist(&target).map_err(io::Error::from).with_context(|| cannot_write(&target))
     }
+}
+
+pub fn is_dash(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+/// A standard stream as a file, which has metadata and no buffer.
+pub fn as_file(stream: BorrowedFd<'_>) -> io::Result<File> {
+    stream.try_clone_to_owned().map(File::from)
 }
 
 fn directory_of(path: &Path) -> &Path {

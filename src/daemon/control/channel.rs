@@ -41,6 +41,7 @@ impl Doorbell {
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
 
+    /// Makes the descriptor unreadable until the next ring.
     pub fn silence(&self) {
         // It fails only when it is silent already.
         let _ = rustix::io::read(&self.event, &mut [0; 8]);

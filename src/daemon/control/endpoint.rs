@@ -15,8 +15,7 @@ use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::channel::Remote;
-use super::report::Report;
-use super::server::{self, Protocol};
+use super::server::{self, Request};
 use crate::credentials::peer_user;
 use crate::daemon::host::{HostInterface, InterfaceName};
 
@@ -24,46 +23,30 @@ const PREFIX: &str = "ipoib-status-";
 const TIMEOUT: Duration = Duration::from_secs(8);
 const LONGEST_ANSWER: u64 = 64 << 20;
 
-pub struct StatusEndpoint(UnixListener);
+pub fn publish(interface: HostInterface) -> anyhow::Result<UnixListener> {
+    let mut random = [0; 8];
+    getrandom(&mut random, GetRandomFlags::empty())?;
+    let name = format!("{PREFIX}{}-{:016x}", geteuid().as_raw(), u64::from_ne_bytes(random));
+    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+    listener.set_nonblocking(true)?;
 
-impl StatusEndpoint {
-    pub fn publish(interface: HostInterface) -> anyhow::Result<Self> {
-        let mut random = [0; 8];
-        getrandom(&mut random, GetRandomFlags::empty())?;
-        let name = format!("{PREFIX}{}-{:016x}", geteuid().as_raw(), u64::from_ne_bytes(random));
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
-        listener.set_nonblocking(true)?;
-
-        let names = interface.describe()?.map(|found| found.alternative_names).unwrap_or_default();
-        for stale in names.iter().filter(|name| name.starts_with(PREFIX)) {
-            interface.remove_alternative_name(stale)?;
-        }
-        interface
-            .add_alternative_name(&name)
-            .context("cannot give the interface an alternative name, which needs Linux 5.5")?;
-        Ok(Self(listener))
+    let names = interface.describe()?.map(|found| found.alternative_names).unwrap_or_default();
+    for stale in names.iter().filter(|name| name.starts_with(PREFIX)) {
+        interface.remove_alternative_name(stale)?;
     }
-
-    pub fn serve(self, remote: &Remote) {
-        server::serve::<Json>(self.0.into(), remote);
-    }
+    interface
+        .add_alternative_name(&name)
+        .context("cannot give the interface an alternative name, which needs Linux 5.5")?;
+    Ok(listener)
 }
 
-struct Json;
-
-impl Protocol for Json {
-    fn is_complete(_request: &[u8]) -> bool {
-        true
-    }
-
-    fn answer(report: &Report) -> Vec<u8> {
-        let mut json = serde_json::to_vec_pretty(report).unwrap_or_default();
-        json.push(b'\n');
-        json
-    }
+pub fn serve(listener: UnixListener, remote: &Remote) {
+    let json =
+        |status: &_| (serde_json::to_string_pretty(status).unwrap_or_default() + "\n").into();
+    server::serve(listener.into(), remote, |_| Request::ForStatus, json);
 }
 
-/// The report of the interface's driver, in JSON.
+/// The status of the interface's driver, in JSON.
 pub fn ask(interface: &InterfaceName) -> anyhow::Result<String> {
     let Some(found) = HostInterface::find(interface)? else {
         bail!(

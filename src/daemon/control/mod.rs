@@ -3,6 +3,6 @@
 pub mod channel;
 pub mod endpoint;
 pub mod metrics;
-pub mod report;
 mod server;
 pub mod snapshot;
+pub mod status;

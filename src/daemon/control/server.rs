@@ -1,4 +1,4 @@
-//! Serves reports to clients that may be slow, silent or many, at a bounded cost.
+//! Serves the status to clients that may be slow, silent or many, at a bounded cost.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -11,25 +11,21 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 
 use super::channel::Remote;
-use super::report::Report;
+use super::status::Status;
 
-/// One more displaces the oldest.
+/// A further client takes the place of the oldest.
 const MOST_CLIENTS: usize = 16;
 const LONGEST_REQUEST: usize = 8192;
 const CLIENT_LIMIT: Duration = Duration::from_secs(5);
 /// The least time between two rounds, and so between two interruptions of the link's thread.
 const ROUND_INTERVAL: Duration = Duration::from_millis(20);
 
-/// One request and one answer a connection.
-pub trait Protocol {
-    fn is_complete(request: &[u8]) -> bool;
-
-    /// The answer to a request that does not get the report.
-    fn refusal(_request: &[u8]) -> Option<Vec<u8>> {
-        None
-    }
-
-    fn answer(report: &Report) -> Vec<u8>;
+/// What a protocol makes of the bytes that a client has sent so far.
+pub enum Request {
+    Incomplete,
+    ForStatus,
+    /// The client gets these bytes instead of the status.
+    Refused(Vec<u8>),
 }
 
 struct Client {
@@ -40,22 +36,27 @@ struct Client {
     sent: usize,
 }
 
-/// `listener` does not block. This never returns.
-pub fn serve<P: Protocol>(listener: OwnedFd, remote: &Remote) {
+/// Gives each connection one answer, and never returns. `listener` must not block.
+pub fn serve(
+    listener: OwnedFd,
+    remote: &Remote,
+    parse: fn(&[u8]) -> Request,
+    encode: fn(&Status) -> Vec<u8>,
+) {
     let mut clients = VecDeque::new();
     loop {
         wait(&listener, &clients);
         let started = Instant::now();
         accept(&listener, &mut clients);
 
-        // All who ask in one round share one report.
+        // All who ask in one round share one status.
         let mut shared = None;
         let mut answer = || {
-            let fresh = || Some(Rc::from(P::answer(&remote.snapshot()?.into_report())));
+            let fresh = || Some(Rc::from(encode(&remote.snapshot()?.into_status())));
             shared.get_or_insert_with(fresh).clone()
         };
         clients.retain_mut(|client| {
-            client.deadline > started && client.advance::<P>(&mut answer) == Err(Errno::AGAIN)
+            client.deadline > started && client.advance(parse, &mut answer) == Err(Errno::AGAIN)
         });
         thread::sleep(ROUND_INTERVAL.saturating_sub(started.elapsed()));
     }
@@ -88,21 +89,25 @@ fn accept(listener: &OwnedFd, clients: &mut VecDeque<Client>) {
 }
 
 impl Client {
-    /// Anything but `AGAIN` ends the connection.
-    fn advance<P: Protocol>(
+    /// Reads and writes what it can. `AGAIN` means unfinished, and all else ends the connection.
+    fn advance(
         &mut self,
-        report: &mut impl FnMut() -> Option<Rc<[u8]>>,
+        parse: fn(&[u8]) -> Request,
+        status: &mut impl FnMut() -> Option<Rc<[u8]>>,
     ) -> Result<(), Errno> {
-        while !P::is_complete(&self.request) {
-            let mut chunk = [0; 1024];
-            let (len, _) = net::recv(&self.socket, &mut chunk, RecvFlags::empty())?;
-            self.request.extend_from_slice(&chunk[..len]);
-            if len == 0 || self.request.len() > LONGEST_REQUEST {
-                return Ok(());
+        while self.answer.is_none() {
+            match parse(&self.request) {
+                Request::ForStatus => self.answer = Some(status().ok_or(Errno::TIMEDOUT)?),
+                Request::Refused(answer) => self.answer = Some(answer.into()),
+                Request::Incomplete => {
+                    let mut chunk = [0; 1024];
+                    let (len, _) = net::recv(&self.socket, &mut chunk, RecvFlags::empty())?;
+                    self.request.extend_from_slice(&chunk[..len]);
+                    if len == 0 || self.request.len() > LONGEST_REQUEST {
+                        return Ok(());
+                    }
+                }
             }
-        }
-        if self.answer.is_none() {
-            self.answer = P::refusal(&self.request).map(Rc::from).or_else(report);
         }
         let answer = self.answer.as_deref().unwrap_or_default();
         while self.sent < answer.len() {

@@ -1,17 +1,22 @@
-//! Gathers a report. The link's thread only copies the large tables; the asker formats them.
+//! Gathers the status. The event loop only copies the large tables, and the thread that serves
+//! the client formats them.
 
 use ipoib_netstack::adapter::PortInfo;
 use ipoib_netstack::internal::totals;
 use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
-use ipoib_netstack::{Counters, DropReason, Lid, LinkState, report as link};
+use ipoib_netstack::{Lid, LinkState, report as link};
 
-use super::report::{Capture, Group, Partition, Peer, Pool, Port, Report, State, Station};
+use super::status::{
+    CaptureStatus, Counts, Group, PartitionStatus, Peer, Pool, PortStatus, State, Station, Status,
+};
 use crate::daemon::frontend::Pump;
 use crate::daemon::host::{HostView, InterfaceName};
 use crate::runtime::Runtime;
+use crate::usage::with_flags;
 
+#[derive(Default)]
 pub struct Snapshot {
-    report: Report,
+    status: Status,
     stations: Vec<link::Station>,
     peers: Vec<link::Peer>,
     groups: Vec<link::Group>,
@@ -23,18 +28,11 @@ impl Snapshot {
         runtime: &Runtime,
         pump: &Pump,
         host: &HostView,
-        capture: Option<Capture>,
+        capture: Option<CaptureStatus>,
     ) -> Self {
-        let link = runtime.link();
-        let counters = link.map_or_else(Counters::default, |link| link.counters().clone());
-        let outside_the_link = |reason| match reason {
-            DropReason::LinkDown => pump.lost().no_adapter,
-            DropReason::MalformedOffload => pump.lost().malformed_offload,
-            DropReason::HostRefused => pump.lost().host_refused,
-            _ => 0,
-        };
-        let totals = totals(&counters).map(|(name, _, count)| (name, count));
-        let mut report = Report {
+        let counters = runtime.counters();
+        let totals = totals(counters).map(|(name, _, count)| (name, count));
+        let mut status = Status {
             interface: name.to_string(),
             device: runtime.device().to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -44,53 +42,46 @@ impl Snapshot {
             mtu: host.mtu,
             offload: pump.tap().has_offload(),
             addresses: host.addresses.iter().map(|assigned| assigned.cidr.to_string()).collect(),
-            counters: (totals.chain([("adapter_reopens", runtime.reopens())]))
-                .map(|(name, count)| (name.into(), count))
-                .collect(),
-            drops: (counters.drops())
-                .map(|(reason, count)| (reason.name().into(), count + outside_the_link(reason)))
-                .collect(),
+            counters: counts(totals.chain([("adapter_reopens", runtime.reopens())])),
+            drops: counts(counters.drops().map(|(reason, count)| (reason.name(), count))),
             capture,
-            ..Report::default()
+            ..Status::default()
         };
-        let Some(link) = link else {
-            return Self { report, stations: Vec::new(), peers: Vec::new(), groups: Vec::new() };
-        };
+        let Some(link) = runtime.link() else { return Self { status, ..Self::default() } };
         let pools = link.pools();
-        report.pools =
+        status.pools =
             [("send".into(), pools.send.into()), ("receive".into(), pools.receive.into())].into();
-        report.port = Some(link.port().into());
-        report.dma_probe = link.probe().map(|probe| match probe {
+        status.port = Some(link.port().into());
+        status.dma_probe = link.probe().map(|probe| match probe {
             link::Probe::Verified(count) => format!("passed: {count} datagrams came back intact"),
             _ => "passed for sends only: a limited member cannot hear itself".into(),
         });
-        report.subnet_manager_silent = link.sa_is_silent();
-        report.first_error = link.first_failure().map(|failure| failure.to_string());
-        report.partitions = link.partitions().map(Into::into).collect();
-        report.adapter_counters = link
-            .adapter()
-            .counters()
-            .into_iter()
-            .map(|(name, count)| (name.into(), count))
-            .collect();
+        status.subnet_manager_silent = link.sa_is_silent();
+        status.first_error = link.first_failure().map(|failure| failure.to_string());
+        status.partitions = link.partitions().map(Into::into).collect();
+        status.adapter_counters = counts(link.adapter().counters());
         Self {
-            report,
+            status,
             stations: link.stations().collect(),
             peers: link.peers().collect(),
             groups: link.groups().collect(),
         }
     }
 
-    pub fn into_report(mut self) -> Report {
+    pub fn into_status(mut self) -> Status {
         self.peers.sort_by_key(|peer| (peer.vlan, peer.address.gid, peer.address.qpn));
         self.groups.sort_by_key(|group| (group.vlan, group.gid));
-        Report {
+        Status {
             stations: self.stations.into_iter().map(Into::into).collect(),
             peers: self.peers.into_iter().map(Into::into).collect(),
             groups: self.groups.into_iter().map(Into::into).collect(),
-            ..self.report
+            ..self.status
         }
     }
+}
+
+fn counts(named: impl IntoIterator<Item = (&'static str, u64)>) -> Counts {
+    named.into_iter().map(|(name, count)| (name.into(), count)).collect()
 }
 
 impl From<&LinkState> for State {
@@ -99,7 +90,7 @@ impl From<&LinkState> for State {
             state: state.into(),
             reason: Some(reason.into()),
             cause: Some(cause),
-            remedy: Some(remedy.into()),
+            remedy: Some(with_flags(remedy)),
         };
         match state {
             LinkState::Down(why) => {
@@ -111,7 +102,7 @@ impl From<&LinkState> for State {
     }
 }
 
-impl From<&PortInfo> for Port {
+impl From<&PortInfo> for PortStatus {
     fn from(port: &PortInfo) -> Self {
         Self {
             state: port.state.to_string(),
@@ -125,7 +116,7 @@ impl From<&PortInfo> for Port {
     }
 }
 
-impl From<link::Partition<'_>> for Partition {
+impl From<link::Partition<'_>> for PartitionStatus {
     fn from(link::Partition { vlan, pkey, state, broadcast, .. }: link::Partition<'_>) -> Self {
         Self {
             vlan,

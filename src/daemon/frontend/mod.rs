@@ -4,5 +4,5 @@ mod ioctl;
 mod pump;
 mod tap;
 
-pub use pump::{Pump, deleted};
-pub use tap::{Tap, TapOptions, ensure_name_is_free};
+pub use pump::Pump;
+pub use tap::{Tap, check_host, deleted};

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::anyhow;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::virtio::Offload;
-use ipoib_netstack::{Link, SendError};
+use ipoib_netstack::{DropReason, Link, SendError};
 use rustix::io::{Errno, read, write, writev};
 
-use super::tap::Tap;
-use crate::Port;
+use super::tap::{Tap, deleted};
+use crate::port::Port;
+use crate::runtime::Runtime;
 
 /// The largest IP packet, behind its virtio, Ethernet and two VLAN headers.
 const BUFFER_LEN: usize = Offload::LEN + 14 + 8 + 40 + 65_535;
@@ -20,9 +21,9 @@ const DELIVERED_PER_TURN: usize = 512 * 1024;
 const SENT_PER_TURN: usize = 128 * 1024;
 /// Frames in one turn that count as a burst.
 const BURST: usize = 16;
-/// A yield that lasts this long went to a process that does not sleep, not to a reader of ours.
+/// A yield this long gave the core to a busy process and not to a reader, so yielding pauses.
 const LONG_YIELD: Duration = Duration::from_millis(1);
-/// The most slices that the link lends for one frame, and our header.
+/// Room for the virtio header and all the slices that the link lends for one merged frame.
 const MOST_PARTS: usize = 128;
 
 pub struct Pump {
@@ -33,7 +34,6 @@ pub struct Pump {
     /// False once a read has found nothing, so that no system call is spent on asking again.
     may_have_frames: bool,
     next_yield: Instant,
-    lost: Lost,
 }
 
 #[derive(Clone, Copy)]
@@ -42,33 +42,14 @@ struct Unsent {
     next_piece: usize,
 }
 
-/// Frames dropped where the link, which counts all others, does not see it.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Lost {
-    pub no_adapter: u64,
-    pub malformed_offload: u64,
-    pub host_refused: u64,
-}
-
 impl Pump {
     pub fn new(tap: Tap) -> Self {
         let buffer = vec![0; BUFFER_LEN].into();
-        Self {
-            tap,
-            buffer,
-            unsent: None,
-            may_have_frames: true,
-            next_yield: Instant::now(),
-            lost: Lost::default(),
-        }
+        Self { tap, buffer, unsent: None, may_have_frames: true, next_yield: Instant::now() }
     }
 
     pub fn tap(&self) -> &Tap {
         &self.tap
-    }
-
-    pub fn lost(&self) -> Lost {
-        self.lost
     }
 
     /// Whether a frame is waiting for the send pool.
@@ -82,14 +63,16 @@ impl Pump {
     }
 
     /// Returns whether anything moved.
-    pub fn turn(&mut self, link: Option<&mut Link<Port>>) -> anyhow::Result<bool> {
-        let Some(link) = link else {
-            let discarded = self.next_frame()?.is_some();
-            self.lost.no_adapter += u64::from(discarded);
+    pub fn turn(&mut self, runtime: &mut Runtime) -> anyhow::Result<bool> {
+        let Some(link) = runtime.link_mut() else {
+            let discarded = self.next_frame(|reason| runtime.count_drop(reason))?.is_some();
+            if discarded {
+                runtime.count_drop(DropReason::LinkDown);
+            }
             return Ok(discarded);
         };
         let delivered = self.deliver(link);
-        // The kernel answers within the write.
+        // The host's stack may have queued an answer, such as an ACK, during the write.
         self.may_have_frames |= delivered;
         let sent = self.send(link)?;
         link.flush();
@@ -103,7 +86,7 @@ impl Pump {
             let mut written = |result: Result<usize, Errno>| result.map(|len| bytes += len).is_ok();
             let found = if let Some(merging) = tap.merging() {
                 link.receive_coalesced(merging, |offload, parts| {
-                    // Merged datagrams fill a socket as separate ones do.
+                    // Each merged UDP datagram takes room in the reader's socket, so each counts.
                     if offload.gso_type == Offload::GSO_UDP_L4 {
                         frames += parts.len() - 2;
                     }
@@ -111,7 +94,9 @@ impl Pump {
                 })
             } else {
                 let taken = link.receive(|frame| written(write(tap, frame)));
-                self.lost.host_refused += u64::from(taken == Some(false));
+                if taken == Some(false) {
+                    link.count_drop(DropReason::HostRefused);
+                }
                 taken.is_some()
             };
             if !found {
@@ -125,7 +110,7 @@ impl Pump {
         frames > 0
     }
 
-    /// A reader that waits for this core would otherwise find its socket overflowed.
+    /// Yields after a burst. A program that shares this core must read before its socket overflows.
     fn let_readers_run(&mut self) {
         let start = Instant::now();
         if start >= self.next_yield {
@@ -140,17 +125,19 @@ impl Pump {
     fn send(&mut self, link: &mut Link<Port>) -> anyhow::Result<bool> {
         let (mut frames, mut bytes) = (0, 0);
         while frames < FRAMES_PER_TURN && bytes < SENT_PER_TURN {
-            let Some(mut unsent) = self.next_frame()? else { break };
+            let Some(mut unsent) = self.next_frame(|reason| link.count_drop(reason))? else {
+                break;
+            };
             let (frame, first_piece) = (&self.buffer[..unsent.len], unsent.next_piece);
             let result = if !self.tap.has_offload() {
                 link.send(frame)
             } else if let Ok(offload) = Offload::parse(frame) {
                 link.send_offloaded(&frame[Offload::LEN..], &offload, &mut unsent.next_piece)
             } else {
-                self.lost.malformed_offload += 1;
+                link.count_drop(DropReason::MalformedOffload);
                 Ok(())
             };
-            // The link has counted what it dropped.
+            // Any other error is a drop, which the link has counted.
             if result == Err(SendError::Busy) {
                 self.unsent = Some(unsent);
                 return Ok(frames > 0 || unsent.next_piece != first_piece);
@@ -161,7 +148,10 @@ impl Pump {
         Ok(frames > 0)
     }
 
-    fn next_frame(&mut self) -> anyhow::Result<Option<Unsent>> {
+    fn next_frame(
+        &mut self,
+        count_drop: impl FnOnce(DropReason),
+    ) -> anyhow::Result<Option<Unsent>> {
         if self.unsent.is_some() || !self.may_have_frames {
             return Ok(self.unsent.take());
         }
@@ -174,7 +164,7 @@ impl Pump {
             }
             // The kernel had no virtio header for the frame's kind of segmentation.
             Err(Errno::INVAL) => {
-                self.lost.malformed_offload += 1;
+                count_drop(DropReason::MalformedOffload);
                 Ok(None)
             }
             Err(Errno::INTR) => Ok(None),
@@ -192,9 +182,4 @@ fn write_parts(tap: &Tap, offload: &Offload, parts: &[&[u8]]) -> Result<usize, E
         *slice = IoSlice::new(part);
     }
     writev(tap, slices)
-}
-
-/// What every operation on the TAP fails with after `ip link delete`.
-pub fn deleted() -> anyhow::Error {
-    anyhow!("the interface was deleted; start the driver again to get it back")
 }

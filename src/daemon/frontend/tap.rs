@@ -1,4 +1,4 @@
-//! Creating the TAP device.
+//! The TAP device: creating it, and its carrier.
 
 use std::fs::File;
 use std::io;
@@ -6,25 +6,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, anyhow, bail};
+use ipoib_netstack::MacAddress;
 use ipoib_netstack::internal::translate::coalesce::Merging;
 use ipoib_netstack::internal::wire::virtio::Offload;
 
 use super::ioctl;
 use crate::daemon::host::{HostInterface, InterfaceName};
+use crate::daemon::settings::Settings;
 
 const TUN_PATH: &str = "/dev/net/tun";
 /// A full queue holds senders back instead of dropping. Kernels before 7.3 ignore it.
 const IFF_BACKPRESSURE: libc::c_int = 0x80;
 /// Earlier kernels may hand merged datagrams uncut to a tunnel's socket, such as VXLAN's.
 const CUTS_UDP_SAFELY: [u32; 2] = [6, 9];
-
-#[derive(Clone, Copy, Debug)]
-pub struct TapOptions {
-    /// Frames carry a virtio header, and may be unsegmented or lack checksums.
-    pub offload: bool,
-    /// The interface outlives the process, and one that did is used again.
-    pub persist: bool,
-}
 
 /// An open TAP device. Reads and writes never block.
 pub struct Tap {
@@ -35,21 +29,37 @@ pub struct Tap {
 }
 
 impl Tap {
-    /// The interface starts with no carrier.
-    pub fn create(name: &InterfaceName, options: TapOptions) -> anyhow::Result<Self> {
-        ensure_name_is_free(name, options)?;
-        let file = if options.offload { attach(name, options) } else { ioctl::attach_plain(name) };
+    /// Creates and configures the interface, which starts with no carrier.
+    pub fn create(settings: &Settings, mac: MacAddress, mtu: usize) -> anyhow::Result<Self> {
+        let bridge = check_host(settings)?;
+        let name = &settings.name();
+        let (offload, persists) =
+            (settings.no_offload != Some(true), settings.persist == Some(true));
+        let file = if offload { attach(name, persists) } else { ioctl::attach_plain(name) };
         let file = file.map_err(|error| explain(name, &error))?;
         ioctl::set_carrier(file.as_fd(), false)
             .context("cannot control the TAP's carrier, which needs Linux 5.0 or later")?;
-        let merging = set_offloads(file.as_fd(), options.offload)
+        let merging = set_offloads(file.as_fd(), offload)
             .context("cannot set the TAP's offloads; try --no-offload")?;
-        let description =
-            HostInterface::find(name)?.with_context(|| format!("{name} has vanished"))?;
-        Ok(Self { file, interface: description.interface, persists: options.persist, merging })
+        let found = HostInterface::find(name)?.with_context(|| format!("{name} has vanished"))?;
+        let interface = found.interface;
+
+        (interface.set_mac(mac).and_then(|()| interface.set_mtu(mtu)))
+            .and_then(|()| interface.set_up())
+            .with_context(|| format!("cannot configure {name}, which takes CAP_NET_ADMIN"))?;
+        for &cidr in &settings.address {
+            let ipv6_hint = " (is IPv6 disabled, or the MTU under 1280?)";
+            let hint = if cidr.addr().is_ipv6() { ipv6_hint } else { "" };
+            let failure = || format!("cannot give {name} the address {cidr}{hint}");
+            interface.add_address(cidr).with_context(failure)?;
+        }
+        if let Some(bridge) = bridge {
+            interface.join_bridge(bridge).with_context(|| format!("cannot bridge {name}"))?;
+        }
+        Ok(Self { file, interface, persists, merging })
     }
 
-    /// Called once the set-up has succeeded, so that a failed start leaves nothing behind.
+    /// Applies `--persist`. This comes last, so that a failed start leaves no interface behind.
     pub fn commit(&self) -> io::Result<()> {
         if self.persists { ioctl::set_persistent(self.as_fd()) } else { Ok(()) }
     }
@@ -69,7 +79,7 @@ impl Tap {
 
     pub fn set_carrier(&self, on: bool) -> io::Result<()> {
         ioctl::set_carrier(self.as_fd(), on)?;
-        // The kernel acts on a carrier later, or when someone asks about the interface.
+        // The kernel may delay a change of carrier, but applies it when asked about the interface.
         drop(self.interface.describe());
         Ok(())
     }
@@ -81,23 +91,35 @@ impl AsFd for Tap {
     }
 }
 
-/// Needs no privilege, and changes nothing.
-pub fn ensure_name_is_free(name: &InterfaceName, options: TapOptions) -> anyhow::Result<()> {
+/// Checks that the interface's name is free, and finds the bridge that the settings name. It needs
+/// no privilege, and changes nothing.
+pub fn check_host(settings: &Settings) -> anyhow::Result<Option<HostInterface>> {
+    let name = &settings.name();
     match HostInterface::find(name).context("cannot ask the kernel about its interfaces")? {
-        None => Ok(()),
-        Some(found) if found.is_persistent_tap && options.persist => Ok(()),
-        Some(found) if found.is_persistent_tap => bail!(
+        Some(found) if !found.is_persistent_tap => return Err(taken(name)),
+        Some(_) if settings.persist != Some(true) => bail!(
             "the interface name {name} is taken by a persistent TAP; add --persist to use it, \
              remove it with `ip link delete {name}`, or choose another name"
         ),
-        Some(_) => Err(taken(name)),
+        _ => {}
+    }
+    let Some(name) = &settings.bridge else { return Ok(None) };
+    match HostInterface::find(name)? {
+        Some(found) if found.is_bridge => Ok(Some(found.interface)),
+        Some(_) => bail!("{name} is not a bridge; give --bridge a Linux bridge"),
+        None => bail!("there is no bridge {name}; create it with `ip link add {name} type bridge`"),
     }
 }
 
-fn attach(name: &InterfaceName, options: TapOptions) -> io::Result<OwnedFd> {
+/// What every operation on the TAP fails with after `ip link delete`.
+pub fn deleted() -> anyhow::Error {
+    anyhow!("the interface was deleted; start the driver again to get it back")
+}
+
+fn attach(name: &InterfaceName, persists: bool) -> io::Result<OwnedFd> {
     let tun =
         File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(TUN_PATH)?;
-    let exclusive = if options.persist { 0 } else { libc::IFF_TUN_EXCL };
+    let exclusive = if persists { 0 } else { libc::IFF_TUN_EXCL };
     let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_NO_CARRIER;
     ioctl::attach(tun.as_fd(), name, flags | exclusive | IFF_BACKPRESSURE)?;
     Ok(tun.into())

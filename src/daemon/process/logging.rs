@@ -2,8 +2,10 @@
 
 use std::io::Write;
 
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{ArgAction, Args};
 use log::{Level, LevelFilter};
+
+use crate::usage::with_flags;
 
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Logging")]
@@ -17,24 +19,16 @@ pub struct Verbosity {
 }
 
 impl Verbosity {
-    /// The level that the flags ask for, if any was given.
-    pub fn level(self) -> Option<LogLevel> {
-        match (self.quiet, self.verbose) {
-            (true, _) => Some(LogLevel::Warn),
-            (false, 0) => None,
-            (false, 1) => Some(LogLevel::Debug),
-            (false, _) => Some(LogLevel::Trace),
-        }
+    /// Logs at the level that the flags ask for, or at `otherwise` if none was given.
+    pub fn apply(self, otherwise: Level) {
+        let level = match (self.quiet, self.verbose) {
+            (true, _) => Level::Warn,
+            (false, 0) => otherwise,
+            (false, 1) => Level::Debug,
+            (false, _) => Level::Trace,
+        };
+        log::set_max_level(level.to_level_filter());
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum LogLevel {
-    Error,
-    Warn,
-    Info,
-    Debug,
-    Trace,
 }
 
 pub fn start(verbosity: Verbosity) {
@@ -48,18 +42,12 @@ pub fn start(verbosity: Verbosity) {
                 Level::Info => "",
                 Level::Debug | Level::Trace => "debug: ",
             };
-            writeln!(out, "{prefix}{}", record.args())
+            let mut line = record.args().to_string();
+            if record.target().starts_with("ipoib_netstack") {
+                line = with_flags(&line);
+            }
+            writeln!(out, "{prefix}{line}")
         })
         .init();
-    set_level(verbosity.level().unwrap_or(LogLevel::Info));
-}
-
-pub fn set_level(level: LogLevel) {
-    log::set_max_level(match level {
-        LogLevel::Error => LevelFilter::Error,
-        LogLevel::Warn => LevelFilter::Warn,
-        LogLevel::Info => LevelFilter::Info,
-        LogLevel::Debug => LevelFilter::Debug,
-        LogLevel::Trace => LevelFilter::Trace,
-    });
+    verbosity.apply(Level::Info);
 }

@@ -1,15 +1,12 @@
 //! Giving up root.
-#![allow(unsafe_code)]
 
-use std::ffi::CString;
-use std::{io, mem, ptr};
+use std::io;
 
 use anyhow::{Context, bail, ensure};
+use nix::unistd::User;
 use rustix::io::Errno;
 use rustix::process::{self, Gid, Resource, Rlimit, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
-
-const PASSWORD_ENTRY_LEN: usize = 64 * 1024;
 
 /// The user to run as.
 #[derive(Clone, Debug)]
@@ -22,12 +19,14 @@ pub struct Account {
 impl Account {
     /// By name, or by the number of a user who has an entry.
     pub fn find(name: &str) -> anyhow::Result<Self> {
-        let Some((uid, gid)) = look_up(name) else {
+        let by_number = || User::from_uid(name.parse::<u32>().ok()?.into()).ok()?;
+        let Some(user) = User::from_name(name).ok().flatten().or_else(by_number) else {
             bail!(
                 "there is no user `{name}`; name one that exists, or create it with \
                  `useradd --system {name}`"
             );
         };
+        let (uid, gid) = (user.uid.as_raw(), user.gid.as_raw());
         ensure!(uid != 0, "the user `{name}` is root; give --user an unprivileged account");
         Ok(Self { name: name.into(), uid: Uid::from_raw(uid), gid: Gid::from_raw(gid) })
     }
@@ -53,7 +52,8 @@ impl Account {
     fn switch(&self) -> io::Result<()> {
         for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
             match thread::remove_capability_from_bounding_set(capability) {
-                // Past the last capability, or no CAP_SETPCAP: no_new_privs closes the same door.
+                // No more capabilities exist, or we lack CAP_SETPCAP. Then no_new_privs, set
+                // below, keeps a new program from gaining those that are left.
                 Err(Errno::INVAL | Errno::PERM) => break,
                 result => result?,
             }
@@ -80,22 +80,4 @@ fn raise_locked_memory_limit() {
     if let Err(error) = set(None).or_else(|_| set(hard)) {
         log::warn!("cannot raise the locked-memory limit: {error}; new stations may be refused");
     }
-}
-
-fn look_up(name: &str) -> Option<(libc::uid_t, libc::gid_t)> {
-    let terminated = CString::new(name).ok()?;
-    let mut strings = vec![0; PASSWORD_ENTRY_LEN];
-    let mut found = ptr::null_mut();
-    // SAFETY: a `passwd` is plain data. Both calls write only to `entry`, `found` and within
-    // `strings`, and we keep none of the pointers that they leave in `entry`.
-    let entry = unsafe {
-        let mut entry: libc::passwd = mem::zeroed();
-        let (buffer, len) = (strings.as_mut_ptr(), strings.len());
-        libc::getpwnam_r(terminated.as_ptr(), &mut entry, buffer, len, &mut found);
-        if let (true, Ok(uid)) = (found.is_null(), name.parse()) {
-            libc::getpwuid_r(uid, &mut entry, buffer, len, &mut found);
-        }
-        entry
-    };
-    (!found.is_null()).then_some((entry.pw_uid, entry.pw_gid))
 }

@@ -1,64 +1,32 @@
-//! The configuration file: TOML whose keys are the long options of `ipoib up`.
+//! The configuration file: TOML whose keys are the long options of `ipoib up`, and `log-level`.
 
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
-use std::str::FromStr;
 
-use clap::ValueEnum;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use toml_parser::Source;
 
-use super::options::{self, Options};
-use crate::daemon::process::logging::LogLevel;
+use super::declared::{KEYS, Settings};
+use super::key::{Key, Syntax};
+use super::parse;
 use crate::usage::UsageError;
 
 const LARGEST_FILE: u64 = 1 << 20;
+const LOG_LEVEL: &str = "log-level";
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct ConfigFile {
-    pub options: Options,
-    pub log_level: Option<LogLevel>,
+    pub settings: Settings,
+    pub log_level: Option<log::Level>,
 }
 
-type Value<'a> = Spanned<DeValue<'a>>;
-type Setter = fn(&mut ConfigFile, &Value<'_>) -> Result<(), Mistake>;
-
-macro_rules! option {
-    ($field:ident, $read:expr) => {
-        |file, value| $read(value).map(|value| file.options.$field = value.into())
-    };
-}
-
-/// A key, once here, stays for ever.
-const KEYS: &[(&str, Setter)] = &[
-    ("interface", option!(interface, parsed::<crate::daemon::host::InterfaceName>)),
-    ("device", option!(device, parsed::<crate::DeviceName>)),
-    ("pkey", option!(pkey, hexadecimal::<ipoib_netstack::PKey>)),
-    ("address", option!(address, |value| list(value, options::parse_address))),
-    ("mac", option!(mac, |value| parsed_by(value, options::parse_mac))),
-    ("mtu", option!(mtu, |value| parsed_by(value, options::parse_mtu))),
-    ("guid", option!(guid, hexadecimal::<ipoib_netstack::Guid>)),
-    ("client-id", option!(client_id, parsed::<ipoib_netstack::ClientId>)),
-    ("vlan", option!(vlan, vlans)),
-    ("leave-groups", option!(leave_groups, boolean)),
-    ("bridge", option!(bridge, parsed::<crate::daemon::host::InterfaceName>)),
-    ("persist", option!(persist, boolean)),
-    ("max-stations", option!(max_stations, |value| parsed_by(value, options::parse_stations))),
-    ("station-idle", option!(station_idle, |value| parsed_by(value, options::parse_idle))),
-    ("user", option!(user, parsed::<String>)),
-    ("capture", option!(capture, parsed::<std::path::PathBuf>)),
-    ("metrics", option!(metrics, |value| parsed_by(value, options::parse_endpoint))),
-    ("pool-memory", option!(pool_memory, parsed::<crate::PoolMemory>)),
-    ("no-offload", option!(no_offload, boolean)),
-    ("busy-poll", option!(busy_poll, |value| parsed_by(value, options::parse_duration))),
-    ("log-level", |file, value| parsed_by(value, log_level).map(|it| file.log_level = Some(it))),
-];
+type Item<'a> = Spanned<DeValue<'a>>;
 
 /// What is wrong, and at which byte of the text.
-#[derive(Debug)]
 struct Mistake {
     offset: usize,
     message: String,
@@ -81,178 +49,119 @@ pub fn load(path: &Path) -> Result<ConfigFile, UsageError> {
     if bytes.len() as u64 > LARGEST_FILE {
         return Err(UsageError(format!("{name} is over 1 MiB; expected a configuration in TOML")));
     }
-    let text = tidy(&decode(&bytes));
-    parse(&text).map_err(|Mistake { offset, message }| {
+    // A byte-order mark can choose UTF-16 instead.
+    let text = tidy(&encoding_rs::UTF_8.decode(&bytes).0);
+    read(&text).map_err(|Mistake { offset, message }| {
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         UsageError(format!("{name}, line {line}: {message}"))
     })
 }
 
-/// UTF-8, or the UTF-16 that Windows tools write, with any line ending. Bytes of another encoding
-/// do no harm in a comment, and are refused in a value.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
-    };
-    text.replace("\r\n", "\n").replace('\r', "\n")
+/// Mends what editors and web pages bring and TOML forbids: CR as a line ending, half a character
+/// at the very end, and outside quotes, no-break spaces and the capital in `0X`.
+fn tidy(text: &str) -> String {
+    let text = text.strip_suffix(char::REPLACEMENT_CHARACTER).unwrap_or(text);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    // A no-break space has two bytes, so a token lies at the same place in both texts.
+    let mended = text.replace('\u{a0}', "  ").replace("0X", "0x");
+    let tokens = Source::new(&mended).lex().map(|token| {
+        let is_quoted = token.kind().encoding().is_some();
+        &(if is_quoted { &text } else { &mended })[token.span().start()..token.span().end()]
+    });
+    tokens.collect()
 }
 
-fn parse(text: &str) -> Result<ConfigFile, Mistake> {
+fn read(text: &str) -> Result<ConfigFile, Mistake> {
     let table = DeTable::parse(text).map_err(|error| {
         let advice = "expected TOML: each key once, as `key = value`, with text in double quotes";
         Mistake::at(error.span().unwrap_or_default(), format!("{}; {advice}", error.message()))
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
-    entries.sort_by_key(|(key, _)| key.span().start);
+    entries.sort_by_key(|(written, _)| written.span().start);
 
     let mut file = ConfigFile::default();
     let mut seen = Vec::new();
-    for (key, value) in entries {
-        let written = key.get_ref();
-        let Some(&(name, set)) = KEYS.iter().find(|(name, _)| *name == written.replace('_', "-"))
-        else {
-            let names = KEYS.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
-            let message = format!("unknown key `{written}`; expected one of {names}");
-            return Err(Mistake::at(key.span(), message));
-        };
+    for (written, item) in entries {
+        let name = written.get_ref().replace('_', "-");
         if seen.contains(&name) {
-            return Err(Mistake::at(
-                key.span(),
-                format!("`{name}` is set twice; expected it once"),
-            ));
+            let message = format!("`{name}` is set twice; expected it once");
+            return Err(Mistake::at(written.span(), message));
         }
+        let result = if let Some(key) = KEYS.iter().find(|key| key.name() == name) {
+            read_key(key, item, &mut file.settings)
+        } else if name == LOG_LEVEL {
+            read_value(item, Syntax::Text, parse::log_level).map(|it| file.log_level = Some(it))
+        } else {
+            let names = KEYS.iter().map(Key::name).collect::<Vec<_>>().join(", ");
+            let message = format!("unknown key `{written}`; expected one of {names}, {LOG_LEVEL}");
+            return Err(Mistake::at(written.span(), message));
+        };
+        result.map_err(|it| Mistake { message: format!("{name}: {}", it.message), ..it })?;
         seen.push(name);
-        set(&mut file, value).map_err(|mistake| Mistake {
-            message: format!("{name}: {}", mistake.message),
-            ..mistake
-        })?;
     }
     Ok(file)
 }
 
-/// Mends two things that TOML forbids: no-break spaces, which come with text pasted from a web page,
-/// and a capital in `0X`. Each line is left alone from its first quote on.
-fn tidy(text: &str) -> String {
-    let lines = text.split_inclusive('\n').map(|line| {
-        let (bare, quoted) = line.split_at(line.find(['"', '\'']).unwrap_or(line.len()));
-        bare.replace('\u{a0}', " ").replace("0X", "0x") + quoted
-    });
-    lines.collect()
-}
-
-fn parsed_by<T, E: Display>(
-    value: &Value<'_>,
-    parse: impl FnOnce(&str) -> Result<T, E>,
-) -> Result<T, Mistake> {
-    let text = match value.get_ref() {
-        DeValue::String(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
-            return Err(Mistake::at(
-                value.span(),
-                "the text is in another encoding; expected UTF-8",
-            ));
+/// A list may be an array, or one value alone.
+fn read_key(key: &Key<Settings>, item: &Item<'_>, settings: &mut Settings) -> Result<(), Mistake> {
+    let mut put = |text: &str| (key.put)(settings, text);
+    match item.get_ref() {
+        DeValue::Array(items) if key.is_list => {
+            items.iter().try_for_each(|item| read_value(item, key.syntax, &mut put))
         }
-        DeValue::String(text) if text.is_empty() => return Err(wrong_type(value, "a value")),
-        DeValue::String(text) => text.to_string(),
-        DeValue::Integer(number) => number.to_string(),
-        _ => return Err(wrong_type(value, "one value, in double quotes unless it is a number")),
-    };
-    parse(&text).map_err(|error| Mistake::at(value.span(), error))
-}
-
-fn parsed<T: FromStr<Err: Display>>(value: &Value<'_>) -> Result<T, Mistake> {
-    parsed_by(value, str::parse)
-}
-
-/// A bare `8001` is decimal to TOML and hexadecimal to the command line, so it is refused.
-fn hexadecimal<T: FromStr<Err: Display>>(value: &Value<'_>) -> Result<T, Mistake> {
-    match value.get_ref() {
-        DeValue::Integer(number) if number.radix() != 16 => Err(Mistake::at(
-            value.span(),
-            format!("`{number}` is not written in hexadecimal; expected it to start with 0x"),
-        )),
-        _ => parsed(value),
+        DeValue::Table(table) if key.syntax == Syntax::VlanMapping => {
+            table.iter().try_for_each(|(id, pkey)| {
+                if id.get_ref().parse::<u16>().is_err() {
+                    let advice = "expected 1 to 4094, and other keys above [vlan]";
+                    return Err(Mistake::at(
+                        id.span(),
+                        format!("`{id}` is not a VLAN id; {advice}"),
+                    ));
+                }
+                read_value(pkey, Syntax::Hexadecimal, |pkey| put(&format!("{id}={pkey}")))
+            })
+        }
+        _ => read_value(item, key.syntax, put),
     }
 }
 
-fn boolean(value: &Value<'_>) -> Result<bool, Mistake> {
-    value.get_ref().as_bool().ok_or_else(|| wrong_type(value, "true or false, with no quotes"))
-}
-
-/// An array, or one value alone.
-fn list<T, E: Display>(
-    value: &Value<'_>,
-    parse: fn(&str) -> Result<T, E>,
-) -> Result<Vec<T>, Mistake> {
-    match value.get_ref() {
-        DeValue::Array(items) => items.iter().map(|item| parsed_by(item, parse)).collect(),
-        _ => Ok(vec![parsed_by(value, parse)?]),
-    }
-}
-
-/// `["10=0x8001"]` as on the command line, or the table `{ 10 = 0x8001 }`.
-fn vlans(value: &Value<'_>) -> Result<Vec<ipoib_netstack::Vlan>, Mistake> {
-    let DeValue::Table(table) = value.get_ref() else { return list(value, str::parse) };
-    let mappings = table.iter().map(|(id, pkey)| {
-        let Ok(number) = id.get_ref().parse() else {
-            let message = format!(
-                "`{}` is not a VLAN id; expected 1 to 4094, and other keys above [vlan]",
-                id.get_ref()
-            );
-            return Err(Mistake::at(id.span(), message));
-        };
-        ipoib_netstack::Vlan::new(number, hexadecimal(pkey)?)
-            .map_err(|error| Mistake::at(id.span(), error))
-    });
-    mappings.collect()
-}
-
-fn log_level(text: &str) -> Result<LogLevel, String> {
-    LogLevel::from_str(text, true)
-        .map_err(|_| format!("`{text}` is not a level; expected error, warn, info, debug or trace"))
-}
-
-fn wrong_type(value: &Value<'_>, expected: &str) -> Mistake {
-    let found = match value.get_ref() {
-        DeValue::String(text) if text.is_empty() => "empty string",
-        other => other.type_str(),
+/// Gives one value to `parse`, as the text that a flag would have.
+fn read_value<T>(
+    item: &Item<'_>,
+    syntax: Syntax,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, Mistake> {
+    let misfit = |found, expected| Err(format!("this {found} does not fit; expected {expected}"));
+    let result = match (item.get_ref(), syntax) {
+        (DeValue::Boolean(is_on), Syntax::Switch) => parse(&is_on.to_string()),
+        (other, Syntax::Switch) => misfit(other.type_str(), "true or false, with no quotes"),
+        (DeValue::String(text), _) if text.is_empty() => misfit("empty string", "a value"),
+        // Such bytes do no harm in a comment.
+        (DeValue::String(text), _) if text.contains(char::REPLACEMENT_CHARACTER) => {
+            Err("the text is in another encoding; expected UTF-8".into())
+        }
+        (DeValue::String(text), _) => parse(text),
+        // A bare `8001` is decimal to TOML and hexadecimal to the command line.
+        (DeValue::Integer(number), Syntax::Hexadecimal) if number.radix() != 16 => {
+            Err(format!("`{number}` is not written in hexadecimal; expected it to start with 0x"))
+        }
+        (DeValue::Integer(number), _) => parse(&number.to_string()),
+        (other, _) => misfit(other.type_str(), "one value, in double quotes unless it is a number"),
     };
-    Mistake::at(value.span(), format!("this {found} does not fit; expected {expected}"))
+    result.map_err(|message| Mistake::at(item.span(), message))
 }
 
 /// The settings that are given, as a file that reads back the same.
-pub fn render(options: &Options) -> String {
-    fn text(value: impl Display) -> toml::Value {
-        value.to_string().into()
-    }
-    let number = |number: usize| toml::Value::from(number as i64);
-    let array = |items: Vec<toml::Value>| (!items.is_empty()).then(|| items.into());
-    let vlans = options.vlan.iter().map(|vlan| text(format!("{}={}", vlan.id, vlan.pkey)));
-    let settings = [
-        ("interface", options.interface.as_ref().map(text)),
-        ("device", options.device.as_ref().map(text)),
-        ("pkey", options.pkey.map(text)),
-        ("address", array(options.address.iter().map(text).collect())),
-        ("mac", options.mac.map(text)),
-        ("mtu", options.mtu.map(number)),
-        ("guid", options.guid.map(text)),
-        ("client-id", options.client_id.map(text)),
-        ("vlan", array(vlans.collect())),
-        ("leave-groups", options.leave_groups.map(Into::into)),
-        ("bridge", options.bridge.as_ref().map(text)),
-        ("persist", options.persist.map(Into::into)),
-        ("max-stations", options.max_stations.map(number)),
-        ("station-idle", options.station_idle.map(humantime::format_duration).map(text)),
-        ("user", options.user.as_ref().map(text)),
-        ("capture", options.capture.as_deref().map(Path::display).map(text)),
-        ("metrics", options.metrics.map(text)),
-        ("pool-memory", options.pool_memory.as_ref().map(text)),
-        ("no-offload", options.no_offload.map(Into::into)),
-        ("busy-poll", options.busy_poll.map(humantime::format_duration).map(text)),
-    ];
-    settings.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", value?))).collect()
+pub fn render(settings: &Settings) -> String {
+    let lines = KEYS.iter().filter_map(|key| {
+        let texts = (key.get)(settings);
+        let first = texts.first()?.clone();
+        let value = match key.syntax {
+            _ if key.is_list => toml::Value::from(texts).to_string(),
+            Syntax::Number | Syntax::Switch => first,
+            _ => toml::Value::from(first).to_string(),
+        };
+        Some(format!("{} = {value}\n", key.name()))
+    });
+    lines.collect()
 }

@@ -1,6 +1,9 @@
-//! The settings of `ipoib up`, from flags and from a file.
+//! The settings of `ipoib up`. Each is declared once, in `declared.rs`. Its flag, its key in the
+//! configuration file, its line of `--check` and its entry in the manual page follow from that.
 
+mod declared;
 pub mod file;
-mod options;
+mod key;
+mod parse;
 
-pub use options::Options;
+pub use declared::Settings;

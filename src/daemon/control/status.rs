@@ -8,7 +8,7 @@ pub type Counts = BTreeMap<String, u64>;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Report {
+pub struct Status {
     pub interface: String,
     pub device: String,
     pub version: String,
@@ -20,11 +20,11 @@ pub struct Report {
     pub offload: bool,
     pub addresses: Vec<String>,
     /// Absent while the adapter is.
-    pub port: Option<Port>,
+    pub port: Option<PortStatus>,
     pub dma_probe: Option<String>,
     pub subnet_manager_silent: bool,
     pub first_error: Option<String>,
-    pub partitions: Vec<Partition>,
+    pub partitions: Vec<PartitionStatus>,
     pub stations: Vec<Station>,
     pub peers: Vec<Peer>,
     pub groups: Vec<Group>,
@@ -32,7 +32,7 @@ pub struct Report {
     pub counters: Counts,
     pub drops: Counts,
     pub adapter_counters: Counts,
-    pub capture: Option<Capture>,
+    pub capture: Option<CaptureStatus>,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -52,7 +52,7 @@ impl State {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Port {
+pub struct PortStatus {
     pub state: String,
     pub guid: String,
     pub gid: String,
@@ -63,7 +63,7 @@ pub struct Port {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Partition {
+pub struct PartitionStatus {
     pub vlan: Option<u16>,
     pub pkey: String,
     #[serde(flatten)]
@@ -118,7 +118,7 @@ impl Pool {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Capture {
+pub struct CaptureStatus {
     pub file: String,
     pub written: u64,
     pub missed: u64,

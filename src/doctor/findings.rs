@@ -5,6 +5,8 @@ use std::fmt::{self, Display};
 
 use serde::Serialize;
 
+use crate::usage::with_flags;
+
 /// In the order in which they print. The names in JSON are stable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,9 +57,9 @@ struct Finding {
 
 /// A later finding replaces an earlier one. A check without any counts as skipped.
 #[derive(Default)]
-pub struct Report(BTreeMap<Check, Finding>);
+pub struct Findings(BTreeMap<Check, Finding>);
 
-impl Report {
+impl Findings {
     pub fn pass(&mut self, check: Check, detail: impl Display) {
         self.record(check, Status::Ok, detail, None);
     }
@@ -71,7 +73,7 @@ impl Report {
     }
 
     fn record(&mut self, name: Check, status: Status, detail: impl Display, remedy: Option<&str>) {
-        let (detail, remedy) = (detail.to_string(), remedy.map(String::from));
+        let (detail, remedy) = (detail.to_string(), remedy.map(with_flags));
         self.0.insert(name, Finding { name, status, detail, remedy });
     }
 
@@ -106,7 +108,7 @@ impl Report {
     }
 }
 
-impl Display for Report {
+impl Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (title, finding) in self.findings() {
             let status = match finding.status {

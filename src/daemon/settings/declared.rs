@@ -1,0 +1,146 @@
+//! The list of settings, and what they mean together.
+//!
+//! A comment's first paragraph is the help of `-h`. The rest is for `--help` and the manual page.
+//! A field's name is its flag and its key, and so can never change.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use ipoib_netstack::internal::check_config;
+use ipoib_netstack::{ClientId, Config, Guid, MacAddress, PKey, Vlan};
+
+use super::key::{Key, Value, settings};
+use super::parse;
+use crate::daemon::host::InterfaceName;
+use crate::memory::PoolMemory;
+use crate::port::{DeviceName, PortOptions};
+use crate::usage::UsageError;
+
+settings! {
+    /// The interface to create [default: ib0]
+    #[arg(value_name = "IFNAME")]
+    interface: Option<InterfaceName>,
+
+    /// A verbs port, or soft[:NAME] for a software fabric [default: the first active InfiniBand port]
+    #[arg(long, value_name = "DEV[:PORT]")]
+    device: Option<DeviceName>,
+    /// The partition of untagged frames [default: the first in the port's table]
+    #[arg(long, value_name = "HEX")]
+    pkey: Option<PKey>,
+    /// An IPv4 or IPv6 address for the interface, usable at once; repeatable
+    #[arg(long, value_name = "CIDR")]
+    address: Vec<IpNet> = parse::address,
+    /// The interface's Ethernet address [default: derived from the GUID and P_Key]
+    ///
+    /// The default is the same at every start.
+    #[arg(long)]
+    mac: Option<MacAddress> = parse::mac,
+    /// Fix the interface's MTU [default: follow the broadcast group]
+    #[arg(long, value_name = "BYTES")]
+    mtu: Option<usize> = parse::mtu,
+    /// The port's GUID, on a software fabric only
+    #[arg(long)]
+    guid: Option<Guid>,
+    /// The form of DHCP option 61 on the fabric: rfc4361, guid, mellanox or keep [default: rfc4361]
+    #[arg(long, value_name = "STYLE")]
+    client_id: Option<ClientId>,
+    /// Carry frames with this tag on this partition; repeatable
+    #[arg(long, value_name = "ID=PKEY")]
+    vlan: Vec<Vlan>,
+    /// Leave groups that lose their listeners; only if no other interface uses the port
+    ///
+    /// Membership of a multicast group belongs to the port, and so to all its IPoIB interfaces.
+    #[arg(long, switch())]
+    leave_groups: Option<bool>,
+
+    /// Make the interface a port of this existing bridge
+    ///
+    /// It also becomes a permanent multicast router port.
+    #[arg(long, value_name = "NAME", help_heading = "Bridging")]
+    bridge: Option<InterfaceName>,
+    /// Keep the interface at exit, and use one that was kept
+    #[arg(long, switch(), help_heading = "Bridging")]
+    persist: Option<bool>,
+    /// How many Ethernet addresses may have a queue pair, the interface's included [default: 128]
+    ///
+    /// More are refused and counted.
+    #[arg(long, value_name = "N", help_heading = "Bridging")]
+    max_stations: Option<usize> = parse::stations,
+    /// How long a station may be silent before it is asked whether it is there [default: 5min]
+    #[arg(long, value_name = "DURATION", help_heading = "Bridging")]
+    station_idle: Option<Duration> = parse::idle,
+
+    /// Drop root, all groups and all capabilities for this user once the devices are open
+    #[arg(long, value_name = "NAME", help_heading = "Service")]
+    user: Option<String>,
+    /// Record the InfiniBand side in this file, for Wireshark
+    #[arg(long, value_name = "FILE", help_heading = "Service")]
+    capture: Option<PathBuf>,
+    /// Serve the counters in Prometheus format at this address
+    ///
+    /// They are at /metrics, with no authentication.
+    #[arg(long, value_name = "ADDR:PORT", help_heading = "Service")]
+    metrics: Option<SocketAddr> = parse::endpoint,
+
+    /// Where the buffer pools lie: heap, hugepages or file:PATH [default: heap]
+    #[arg(long, value_name = "KIND", help_heading = "Tuning")]
+    pool_memory: Option<PoolMemory>,
+    /// Exchange plain frames with the kernel, with no segmentation or coalescing
+    #[arg(long, switch(), help_heading = "Tuning")]
+    no_offload: Option<bool>,
+    /// Keep polling for this long after a packet before sleeping, such as 5ms [default: 0]
+    #[arg(long, value_name = "DURATION", help_heading = "Tuning")]
+    busy_poll: Option<Duration> = parse::duration,
+}
+
+trait Switch {
+    /// A flag that alone means true, and that can also undo the file, as in `--persist=false`.
+    fn switch(self) -> Self;
+}
+
+impl Switch for clap::Arg {
+    fn switch(self) -> Self {
+        let optional = self.value_name("BOOL").num_args(0..=1).require_equals(true);
+        optional.default_missing_value("true").hide_possible_values(true)
+    }
+}
+
+impl Settings {
+    /// Finds settings that contradict each other.
+    pub fn check(&self) -> Result<(), UsageError> {
+        if self.guid.is_some() && !self.device.as_ref().is_some_and(DeviceName::is_soft) {
+            return Err(UsageError(
+                "a real port has a GUID of its own; use --guid only with --device soft".into(),
+            ));
+        }
+        if let (Some(bridge), Some(address)) = (&self.bridge, self.address.first()) {
+            return Err(UsageError(format!(
+                "a bridge's port cannot use an address; leave out --address, and run \
+                 `ip address add {address} dev {bridge}`"
+            )));
+        }
+        check_config(&self.link_config()).map_err(|error| UsageError(error.to_string()))
+    }
+
+    pub fn name(&self) -> InterfaceName {
+        self.interface.clone().unwrap_or_default()
+    }
+
+    pub fn port_options(&self) -> PortOptions {
+        PortOptions { guid: self.guid, pool_memory: self.pool_memory.clone().unwrap_or_default() }
+    }
+
+    pub fn link_config(&self) -> Config {
+        let mut config = Config::default();
+        config.pkey = self.pkey;
+        config.mac = self.mac;
+        config.vlans.clone_from(&self.vlan);
+        config.client_id = self.client_id.unwrap_or(config.client_id);
+        config.max_stations = self.max_stations.unwrap_or(config.max_stations);
+        config.station_idle = self.station_idle.unwrap_or(config.station_idle);
+        config.leave_groups = self.leave_groups.unwrap_or(config.leave_groups);
+        config
+    }
+}
