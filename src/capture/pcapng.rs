@@ -7,8 +7,9 @@
 use std::time::Duration;
 
 use pcap_parser::{
-    Block, EPB_MAGIC, IDB_MAGIC, OptionCode, PcapError, SHB_MAGIC, SPB_MAGIC, parse_block_be,
-    parse_block_le, parse_option_be, parse_option_le,
+    EPB_MAGIC, IDB_MAGIC, OptionCode, PcapError, SHB_MAGIC, SPB_MAGIC,
+    parse_enhancedpacketblock_be, parse_enhancedpacketblock_le, parse_option_be, parse_option_le,
+    parse_simplepacketblock_be, parse_simplepacketblock_le,
 };
 
 use super::errors::{checked_len, cut_in_header, damaged};
@@ -157,23 +158,22 @@ impl Section {
             _ => return Err("is too short for a packet block"),
         };
         let interface = self.interfaces.get(index).ok_or("names an undescribed interface")?;
-        let block = input.take(len);
+        let (block, order) = (input.take(len), usize::from(self.is_big_endian));
         if kind == OBSOLETE_PACKET {
             // Past the interface's number it is laid out as an enhanced one, so it is read as such.
             block[if self.is_big_endian { 3 } else { 0 }] = EPB_MAGIC as u8;
         }
-        let parse = if self.is_big_endian { parse_block_be } else { parse_block_le };
-        let (data, len, original_len) = match parse(block) {
-            Ok((_, Block::EnhancedPacket(packet))) => {
-                let ticks = u64::from(packet.ts_high) << 32 | u64::from(packet.ts_low);
-                self.latest_time = interface.time(ticks);
-                (packet.data, packet.caplen, packet.origlen)
-            }
-            Ok((_, Block::SimplePacket(packet))) => {
-                let snap_len = if interface.snap_len == 0 { u32::MAX } else { interface.snap_len };
-                (packet.data, packet.origlen.min(snap_len), packet.origlen)
-            }
-            _ => return Err(TOO_LONG),
+        let (data, len, original_len) = if kind == SPB_MAGIC {
+            let parse = [parse_simplepacketblock_le, parse_simplepacketblock_be][order];
+            let (_, packet) = parse(block).or(Err(TOO_LONG))?;
+            let snap_len = if interface.snap_len == 0 { u32::MAX } else { interface.snap_len };
+            (packet.data, packet.origlen.min(snap_len), packet.origlen)
+        } else {
+            let parse = [parse_enhancedpacketblock_le, parse_enhancedpacketblock_be][order];
+            let (_, packet) = parse(block).or(Err(TOO_LONG))?;
+            let ticks = u64::from(packet.ts_high) << 32 | u64::from(packet.ts_low);
+            self.latest_time = interface.time(ticks);
+            (packet.data, packet.caplen, packet.origlen)
         };
         let (time, link_type) = (self.latest_time, interface.link_type);
         let bytes = data.get(..len as usize).ok_or(TOO_LONG)?;
