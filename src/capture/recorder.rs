@@ -65,7 +65,7 @@ impl Recorder {
                 _ => ErrorKind::Other,
             };
             let cause = format!("cannot record to {}: {error}", path.display());
-            Error::new(kind, cause, "give --capture a file in a directory that you can write to")
+            Error::new(kind, cause, "choose a capture file in a directory that you can write to")
         })
     }
 

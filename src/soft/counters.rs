@@ -52,7 +52,7 @@ counters! {
 }
 
 impl Counters {
-    /// Whether the caller kept the adapter's contract. No trouble on the fabric can spoil this.
+    /// Whether the caller kept the adapter's contract. Losses and changes on the fabric do not count.
     pub fn kept_contract(&self) -> bool {
         self.protection_errors
             + self.length_errors
@@ -62,8 +62,8 @@ impl Counters {
             == 0
     }
 
-    /// Whether, besides, no packet had a wrong key or address. Those also occur just after the
-    /// subnet manager renumbers something.
+    /// Whether the contract was kept and no packet had a wrong key or address. A correct caller
+    /// also sends such packets, just after the subnet manager changes a LID or a key.
     pub fn is_clean(&self) -> bool {
         let misaddressed = self.qkey_violations
             + self.pkey_violations

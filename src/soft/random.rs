@@ -1,7 +1,10 @@
-//! A generator whose sequence for a seed never changes, so that a printed seed stays good.
+//! Chance that is the same on every run, so that a printed seed reproduces a failure.
+
+/// A map whose hasher, and so whose order, does not vary between runs.
+pub(super) type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
 
 /// SplitMix64.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Random(u64);
 
 impl Random {

@@ -4,7 +4,7 @@ use ipoib_netstack::adapter::PortInfo;
 use ipoib_netstack::internal::wire::mad::{Mad, MemberRecord, Method, PathRecord, Record, Status};
 use ipoib_netstack::{Gid, Guid, Lid, Mtu, PKey, QKey, Rate};
 
-use super::Random;
+use super::random::Random;
 
 pub(super) const SM_LID: Lid = Lid::new(1);
 pub(super) const DEFAULT_QKEY: QKey = QKey::new(0x0b1b);
@@ -35,7 +35,7 @@ pub(super) fn lid_for(guid: Guid) -> Lid {
     )
 }
 
-/// An MLID that every port works out alike. Groups may share one, as they may under OpenSM.
+/// A group's MLID, hashed from its GID so that all ports agree. Groups may share one, as they may under OpenSM.
 pub(super) fn mlid_for(group: Gid) -> Lid {
     let bits = u128::from_be_bytes(group.octets());
     let seed = Random::new((bits >> 64) as u64).number() ^ bits as u64;
@@ -68,7 +68,7 @@ pub(super) fn path_record(query: &PathRecord, source: &PortInfo, lid: Lid, mtu: 
     Record::Path(record)
 }
 
-/// The answer to `request`. As through Linux, the upper half of the transaction id is overwritten.
+/// The answer to `request`. The upper half of the transaction id is overwritten, as Linux does.
 pub(super) fn answer(request: &Mad, result: Result<Record, Status>) -> Mad {
     const AGENT: u64 = 0x50f7 << 32;
     let is_delete = request.method == Method::Delete;

@@ -62,7 +62,7 @@ impl VerbsPort {
             queues: None,
             events: Events::new(Arc::clone(&device), number),
             umad: Umad::open(&name, number)?,
-            attributes: query(&device, number)?,
+            attributes: discover::query(&device, number)?,
             device,
             name,
             number,
@@ -100,16 +100,12 @@ impl VerbsPort {
         }
     }
 
-    /// The administrator is a full member of it, so either kind of membership reaches it.
+    /// The index of the default P_Key. Limited membership will do, as the administrator's is full.
     fn find_default_partition(&self) -> Option<u16> {
         (0..self.attributes.info.pkey_count).find(|&index| {
             self.device.pkey(self.number, index).is_ok_and(|key| key.same_partition(PKey::DEFAULT))
         })
     }
-}
-
-fn query(device: &Device, port: u8) -> Result<PortAttributes, Error> {
-    device.port(port).map_err(|error| errors::failure("query the port", &error))
 }
 
 /// Asks for pacing only on a path that is slower than the port. mlx4's provider and older ones of
@@ -144,7 +140,7 @@ fn post_all<Request>(requests: &[Request], mut post: impl FnMut(&[Request]) -> u
 // SAFETY: the regions are the two halves of a mapping that `Shared` owns, which is registered once
 // and which every queue pair keeps alive, for ever if it cannot be destroyed. The ledger completes
 // a request only after the adapter has reported it or a later send, or after a reset. libibverbs
-// supplies the barriers in its posts and polls, and assumes coherent DMA, which the probe tests.
+// supplies the barriers in its posts and polls, and assumes coherent DMA, which the DMA probe tests.
 unsafe impl Adapter for VerbsPort {
     fn register(
         &mut self,
@@ -154,12 +150,9 @@ unsafe impl Adapter for VerbsPort {
         receives: u32,
     ) -> Result<Regions, Error> {
         if self.queues.is_some() {
+            let cause = "the pools are already registered";
             let remedy = "open the port again for a second link";
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "the pools are already registered",
-                remedy,
-            ));
+            return Err(Error::new(ErrorKind::InvalidInput, cause, remedy));
         }
         let device = Arc::clone(&self.device);
         let (shared, regions) =
@@ -170,7 +163,7 @@ unsafe impl Adapter for VerbsPort {
     }
 
     fn port(&mut self) -> Result<PortInfo, Error> {
-        self.attributes = query(&self.device, self.number)?;
+        self.attributes = discover::query(&self.device, self.number)?;
         Ok(self.attributes.info)
     }
 

@@ -43,7 +43,7 @@ impl<Request> Chain<Request> {
         self.entries.push(ffi::ibv_sge { addr, length: buffer.len, lkey });
     }
 
-    /// Gives each request its successor and its entry, and hands the first one to `post`.
+    /// Links each request to the next and to its buffer, and hands the first one to `post`.
     fn submit(
         &mut self,
         link: impl Fn(&mut Request, *mut Request, *mut ffi::ibv_sge),

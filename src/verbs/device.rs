@@ -76,7 +76,7 @@ pub(super) struct PortAttributes {
     pub(super) info: PortInfo,
     pub(super) is_infiniband: bool,
     pub(super) sm_service_level: u8,
-    /// As on a virtual function, which shares its LID.
+    /// Whether every packet needs a GRH, as on a virtual function, which shares its port's LID.
     pub(super) needs_grh: bool,
 }
 
@@ -100,7 +100,7 @@ pub(super) struct Device {
 }
 
 impl Device {
-    /// `ibverbs::Device::open` would refuse an adapter whose first port is down.
+    /// Calls libibverbs directly: `ibverbs::Device::open` refuses an adapter whose port 1 is down.
     pub(super) fn open(name: &str) -> io::Result<Self> {
         let context = open_context(name)?;
         let mut attributes = ffi::ibv_device_attr::default();

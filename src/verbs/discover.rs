@@ -1,17 +1,18 @@
-//! Lists the adapters, and chooses a port.
+//! Lists the adapters, chooses a port, and finds its device nodes.
 
-use std::{fs, io, ops::RangeInclusive, path::Path};
+use std::path::{Path, PathBuf};
+use std::{fs, io, ops::RangeInclusive};
 
 use ipoib_netstack::adapter::PortState;
 
-use super::device::Device;
+use super::device::{Device, PortAttributes};
 use super::errors;
 use crate::{Error, ErrorKind};
 
 const SYSFS: &str = "/sys/class/infiniband";
 const OR_SOFT: &str = "or use the device `soft` for the software fabric";
 
-/// The adapters that libibverbs can drive, by name. It fails on a kernel without RDMA.
+/// The adapters that libibverbs can drive, by name. None on a kernel without RDMA.
 fn usable_devices() -> Vec<String> {
     let Ok(list) = ibverbs::devices() else { return Vec::new() };
     let mut names: Vec<_> =
@@ -44,6 +45,10 @@ fn describe_port(name: &str, device: &Device, port: u8) -> String {
     }
 }
 
+pub(super) fn query(device: &Device, port: u8) -> Result<PortAttributes, Error> {
+    device.port(port).map_err(|error| errors::failure("query the port", &error))
+}
+
 fn ports(device: &Device) -> RangeInclusive<u8> {
     1..=device.limits.ports
 }
@@ -63,12 +68,26 @@ fn open(name: &str) -> Result<Device, Error> {
     })
 }
 
-fn verbs_node(name: &str) -> std::path::PathBuf {
+/// Whether a file of sysfs holds just `expected`.
+fn says(file: PathBuf, expected: &str) -> bool {
+    fs::read_to_string(file).is_ok_and(|text| text.trim() == expected)
+}
+
+fn verbs_node(name: &str) -> PathBuf {
     let class = Path::new("/sys/class/infiniband_verbs");
-    let node = entries(class).find(|node| {
-        fs::read_to_string(class.join(node).join("ibdev")).is_ok_and(|text| text.trim() == name)
-    });
+    let node = entries(class).find(|node| says(class.join(node).join("ibdev"), name));
     Path::new("/dev/infiniband").join(node.as_deref().unwrap_or("uverbs*"))
+}
+
+/// The device through which a port's management datagrams pass.
+pub(super) fn umad_node(name: &str, port: u8) -> Option<PathBuf> {
+    let class = Path::new("/sys/class/infiniband_mad");
+    let node = entries(class).find(|node| {
+        node.starts_with("umad")
+            && says(class.join(node).join("ibdev"), name)
+            && says(class.join(node).join("port"), &port.to_string())
+    })?;
+    Some(Path::new("/dev/infiniband").join(node))
 }
 
 fn hidden_from_libibverbs(name: &str) -> Error {
@@ -143,8 +162,7 @@ pub(super) fn named(name: &str, port: Option<u8>) -> Result<(Device, u8), Error>
             format!("it has {}, counted from 1", device.limits.ports),
         ));
     }
-    if !device.port(port).map_err(|error| errors::failure("query the port", &error))?.is_infiniband
-    {
+    if !query(&device, port)?.is_infiniband {
         return Err(Error::new(
             ErrorKind::InvalidInput,
             format!("{name}:{port} is an Ethernet port (RoCE or iWARP), and those have no IPoIB"),

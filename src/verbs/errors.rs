@@ -8,15 +8,15 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, ErrorKind, PoolMemory};
 
-/// Queues are locked memory too, on most adapters.
+/// Locked memory to allow for besides the pools: most adapters lock their queues too.
 const QUEUE_ALLOWANCE: usize = 1 << 20;
 
-/// What every call answers once the adapter has been removed.
+/// Whether this is the error that every call gives once the adapter has been removed.
 pub(super) fn means_gone(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::IO | Errno::NODEV))
 }
 
-/// `action` completes "cannot ...".
+/// The error "cannot `action`", with a remedy chosen by the error number.
 pub(super) fn failure(action: &str, error: &io::Error) -> Error {
     let (kind, remedy) = match Errno::from_io_error(error) {
         _ if means_gone(error) => {

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::device::{Device, Notice};
 use super::errors;
 
-/// A busy link never sleeps on the descriptor, and a read in every poll would slow it.
+/// How often notices are read while the link is too busy to sleep. Every poll would be too slow.
 const READ_INTERVAL: Duration = Duration::from_millis(10);
 /// Adapters announce a drained queue pair within microseconds, if they do so at all.
 const DRAIN_LIMIT: Duration = Duration::from_millis(100);
@@ -19,7 +19,7 @@ const DRAIN_LIMIT: Duration = Duration::from_millis(100);
 pub(super) struct Events {
     device: Arc<Device>,
     port: u8,
-    /// Holds no event twice, which bounds it.
+    /// No event is in it twice, so its length is bounded.
     pending: VecDeque<Event>,
     failed: BTreeSet<Qpn>,
     drained: BTreeSet<Qpn>,
@@ -47,7 +47,7 @@ impl Events {
         self.pending.pop_front()
     }
 
-    /// Takes all that the kernel holds.
+    /// Reads every notice that is waiting in the kernel.
     pub(super) fn read(&mut self) {
         self.next_read = Instant::now() + READ_INTERVAL;
         while !self.is_gone
@@ -68,7 +68,7 @@ impl Events {
         }
     }
 
-    /// After a failed call: calls start to fail before the notice of a removal arrives.
+    /// Whether the adapter was removed. The port is queried too, as calls fail before the notice comes.
     pub(super) fn check_gone(&mut self) -> bool {
         self.read();
         if !self.is_gone

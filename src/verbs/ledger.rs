@@ -41,7 +41,7 @@ impl Tag {
 /// One queue's sends, oldest first.
 pub(super) struct Sends {
     posted: VecDeque<WorkId>,
-    /// Never given to the adapter. They fail once all before them have completed.
+    /// Sends that were never given to the adapter. They fail once all before them have completed.
     rejected: VecDeque<(WorkId, WorkError)>,
     oldest: u32,
     depth: usize,
@@ -74,7 +74,7 @@ impl Sends {
         self.release_rejected(out);
     }
 
-    /// Completes a send and the silent successes before it. False if there is no such send.
+    /// Completes a send, and as successes the unreported ones before it. False if it is unknown.
     pub(super) fn complete(
         &mut self,
         sequence: u32,

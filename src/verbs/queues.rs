@@ -21,7 +21,7 @@ use crate::{Error, ErrorKind};
 struct Queue {
     pair: QueuePair,
     sends: Sends,
-    /// Sends are flushed here, without troubling the adapter, until a restart.
+    /// Until a restart, new sends fail as flushed without being given to the adapter.
     is_stopped: bool,
 }
 
@@ -53,7 +53,7 @@ pub(super) struct Queues {
     /// What the completion queue has room for, over all queue pairs.
     send_limit: usize,
     sends_outstanding: usize,
-    /// Taken from the adapter, and not yet by the caller. Posting pauses while it is long.
+    /// Completions that the caller has yet to poll. Posting pauses while there are too many.
     ready: VecDeque<Completion>,
     /// Reported by the next poll.
     fault: Option<Error>,
@@ -143,7 +143,7 @@ impl Queues {
         events.forget_queue(number);
     }
 
-    /// Takes everything back from a queue pair.
+    /// Resets a queue pair, and completes every request that it holds.
     ///
     /// A reset purges the pair's entries from the completion queue, and with them the buffers that
     /// it took from the shared receive queue. So it is stopped first, and the entries are saved.
@@ -240,7 +240,7 @@ impl Queues {
         }
     }
 
-    /// The ledger keeps a queue from filling, so the adapter has found fault with `request`.
+    /// Fails a send that the adapter refused. A full queue is never the cause: we count its room.
     fn refused(&mut self, request: &SendRequest, refusal: Refusal, events: &mut Events) -> usize {
         log::debug!("queue pair {} refused a send: {}", request.queue, refusal.error);
         if events.check_gone() {

@@ -3,14 +3,13 @@
 
 use std::ffi::{CString, c_char, c_int, c_long, c_void};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::{Path, PathBuf};
 use std::{fs, io, ptr};
 
 use ipoib_netstack::adapter::MAD_LEN;
 use ipoib_netstack::{Gid, Lid, QKey, Qpn};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::errors;
+use super::{discover, errors};
 use crate::{Error, ErrorKind};
 
 const SA_CLASS: c_int = 3;
@@ -84,14 +83,14 @@ pub(super) struct Umad {
     /// libibumad's port id is the descriptor itself.
     fd: c_int,
     agent: c_int,
-    /// Each request comes back once, answered or timed out. With none due, no read is needed.
+    /// Requests that have yet to come back, answered or timed out. At zero, no read is needed.
     due: usize,
 }
 
 impl Umad {
     pub(super) fn open(device: &str, port: u8) -> Result<Self, Error> {
         // Asked about a port without a node, libibumad would print to stderr.
-        let node = find_node(device, port).ok_or_else(|| {
+        let node = discover::umad_node(device, port).ok_or_else(|| {
             Error::new(
                 ErrorKind::NotFound,
                 format!("{device}:{port} has no umad device, which joining a group needs"),
@@ -178,16 +177,4 @@ impl Drop for Umad {
 
 fn non_negative(result: c_int) -> io::Result<c_int> {
     if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(result) }
-}
-
-fn find_node(device: &str, port: u8) -> Option<PathBuf> {
-    let says = |entry: &Path, file: &str, expected: &str| {
-        fs::read_to_string(entry.join(file)).is_ok_and(|text| text.trim() == expected)
-    };
-    let entry = fs::read_dir("/sys/class/infiniband_mad").ok()?.flatten().find(|entry| {
-        entry.file_name().as_encoded_bytes().starts_with(b"umad")
-            && says(&entry.path(), "ibdev", device)
-            && says(&entry.path(), "port", &port.to_string())
-    })?;
-    Some(Path::new("/dev/infiniband").join(entry.file_name()))
 }

@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 use ipoib_netstack::adapter::{Buffer, DeviceAddress, LKey, Region, Regions};
 
 use crate::memory::{Mapping, PoolMemory};
-use crate::soft::{Addressing, Faults, Random};
+use crate::soft::faults::{Addressing, Faults};
+use crate::soft::random::Random;
 use crate::{Error, ErrorKind};
 
 const PAGE: usize = 4096;
@@ -67,7 +68,7 @@ impl Memory {
         let [send, receive] = mapping.split(send_bytes, receive_bytes);
         let key = random.number() as u32 | 0x100;
         let window = |memory: NonNull<[u8]>, address: u64, key| {
-            // Only a 32-bit process can have its pool at the very address that was chosen.
+            // The device's address must differ from the CPU's. They can be equal in a 32-bit process.
             let coincides = memory.cast::<u8>().addr().get() as u64 == address;
             Window { memory, address: address + 64 * u64::from(coincides), lkey: LKey::new(key) }
         };

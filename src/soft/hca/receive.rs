@@ -9,12 +9,13 @@ use ipoib_netstack::internal::wire::datagram::{Envelope, GRH_LEN};
 use super::tables::{QueueIndex, QueueState};
 use super::{Attributes, Hca, Origin, pkeys_match};
 
-/// Stands where a GRH would, and looks like multicast to a reader who ignores `has_grh`.
+/// Fills the GRH's place in a packet that has none. It looks like multicast, to catch a driver
+/// that ignores `has_grh`.
 const NOT_A_GRH: [u8; GRH_LEN] = [0xff; GRH_LEN];
 
 impl Hca {
     #[inline]
-    pub(in crate::soft) fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize {
+    pub fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize {
         let count = requests.len().min(self.receive_credits);
         self.counters.recv_queue_full += u64::from(count < requests.len());
         self.receive_credits -= count;
@@ -25,7 +26,7 @@ impl Hca {
     /// Takes a packet of `len` bytes, which `copy` writes to a slice of that length. Returns false,
     /// having done nothing, if the packet is wanted but no receive is posted.
     #[inline(always)]
-    pub(in crate::soft) fn deliver(
+    pub fn deliver(
         &mut self,
         port: &Attributes,
         envelope: &Envelope,

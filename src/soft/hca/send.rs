@@ -4,40 +4,33 @@ use ipoib_netstack::Lid;
 use ipoib_netstack::adapter::{Completion, PortState, SendRequest, WorkError};
 use ipoib_netstack::internal::wire::datagram::{Envelope, Grh};
 
-use super::tables::{QueueIndex, QueueState};
+use super::tables::{PostedSend, QueueIndex, QueueState};
 use super::{Attributes, Hca, Origin};
-use crate::soft::{Counters, Faults};
+use crate::soft::counters::Counters;
+use crate::soft::faults::Faults;
 
-/// What a cache that was never written back holds.
+/// What a send carries under the fault `stale_reads`, as if the CPU's cache were never flushed.
 static STALE: [u8; 1 << 16] = [0x6b; 1 << 16];
 /// A Q_Key with this bit stands for the queue pair's own.
 const CONTROLLED_QKEY: u32 = 1 << 31;
 
 /// Where an adapter's packets go.
-pub(in crate::soft) trait Wire {
-    /// Whether a packet for `destination` must wait. Once one does, so must all later ones for that
-    /// destination in the same [`Hca::transmit`].
+pub trait Wire {
+    /// Whether a packet for `destination` must wait. To keep their order, the answer then stays
+    /// true for that destination until the end of the [`Hca::transmit`] call.
     fn must_wait(&mut self, destination: Lid) -> bool;
 
     /// Carries a packet, or counts why not.
     fn carry(&mut self, envelope: &Envelope, payload: &[u8], counters: &mut Counters);
 }
 
-pub(super) struct PostedSend {
-    request: SendRequest,
-    queue: Option<QueueIndex>,
-    is_inline: bool,
-    /// It has left, and only waits for earlier sends so as to complete in order.
-    has_left: bool,
-}
-
 impl Hca {
     #[inline]
-    pub(in crate::soft) fn post_send(&mut self, requests: &[SendRequest]) -> usize {
+    pub fn post_send(&mut self, requests: &[SendRequest]) -> usize {
         requests.iter().take_while(|request| self.accept_send(request, false)).count()
     }
 
-    pub(in crate::soft) fn post_send_inline(&mut self, request: &SendRequest) -> bool {
+    pub fn post_send_inline(&mut self, request: &SendRequest) -> bool {
         let Some(queue) = self.queues.find(request.queue) else { return false };
         if self.faults.no_inline || request.buffer.len > self.queues[queue].max_inline {
             return false;
@@ -73,19 +66,14 @@ impl Hca {
 
     /// Whether any send has yet to complete.
     #[inline]
-    pub(in crate::soft) fn has_sends(&self) -> bool {
+    pub fn has_sends(&self) -> bool {
         !self.sends.is_empty()
     }
 
     /// Reads and sends the oldest `limit` posted sends. Those that must wait are overtaken on the
     /// wire by sends to other destinations, but all complete in order.
     #[inline]
-    pub(in crate::soft) fn transmit(
-        &mut self,
-        port: &Attributes,
-        limit: usize,
-        wire: &mut impl Wire,
-    ) {
+    pub fn transmit(&mut self, port: &Attributes, limit: usize, wire: &mut impl Wire) {
         let mut waiting = 0;
         for _ in 0..limit.min(self.sends.len()) {
             let outcome = self.send_one(waiting, port, wire);
@@ -98,7 +86,7 @@ impl Hca {
                     waiting += 1;
                     continue;
                 }
-                // An error stops the queue, which must not flush the sends before it.
+                // Failing now would stop the queue and flush the earlier sends that still wait.
                 Err(_) if waiting > 0 => return,
                 Err(failure) => Completion::Failed(id, self.fail_send(queue, failure)),
             };

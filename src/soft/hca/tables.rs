@@ -1,9 +1,17 @@
-//! The adapter's queue pairs and address handles.
+//! The adapter's posted sends, queue pairs and address handles.
 
-use ipoib_netstack::adapter::{AddressHandle, Path, QueueConfig};
+use ipoib_netstack::adapter::{AddressHandle, Path, QueueConfig, SendRequest};
 use ipoib_netstack::{QKey, Qpn};
 
-use crate::soft::HashMap;
+use crate::soft::random::HashMap;
+
+pub(super) struct PostedSend {
+    pub(super) request: SendRequest,
+    pub(super) queue: Option<QueueIndex>,
+    pub(super) is_inline: bool,
+    /// It is on the wire. Its completion waits for those of earlier sends.
+    pub(super) has_left: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum QueueState {
@@ -113,7 +121,8 @@ impl std::ops::IndexMut<QueueIndex> for Queues {
     }
 }
 
-/// A handle is an index under a generation, so that a stale one is noticed even after reuse.
+/// A handle's low 20 bits are its slot, and the rest count the slot's uses. So a destroyed handle
+/// is still refused after its slot has been reused.
 #[derive(Default)]
 pub(super) struct Addresses {
     slots: Vec<(AddressHandle, Option<Path>)>,

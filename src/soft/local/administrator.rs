@@ -12,7 +12,7 @@ const QKEY_BIT: u64 = 1 << 2;
 const MTU_BIT: u64 = 1 << 5;
 const PKEY_BIT: u64 = 1 << 7;
 const RATE_BIT: u64 = 1 << 9;
-/// The least that OpenSM needs to create a group.
+/// The components that a join must give for OpenSM to create the group.
 const CREATE_MASK: u64 = 0x1_30c7;
 const CREATING: u8 = join_state::FULL_MEMBER | join_state::SEND_ONLY_FULL_MEMBER;
 const RECEIVING: u8 = join_state::FULL_MEMBER | join_state::NON_MEMBER;
@@ -103,7 +103,7 @@ impl Administrator {
         }
     }
 
-    /// Ends those of a port's memberships that `ends` picks by partition.
+    /// Removes a port from every group for whose P_Key `ends` is true.
     pub(super) fn expel(&mut self, port: usize, ends: impl Fn(PKey) -> bool) {
         let joined = self
             .groups()
@@ -225,7 +225,7 @@ impl Administrator {
         }
     }
 
-    /// A group that no administrator made ends with its last full member.
+    /// Sets a port's join state. A group that a join created is deleted with its last full member.
     fn set_state(&mut self, gid: Gid, port: usize, state: u8) {
         let Some(Group { record, members }) = self.groups.get_mut(&gid) else { return };
         let before = if state == 0 { members.remove(&port) } else { members.insert(port, state) };

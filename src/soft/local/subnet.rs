@@ -1,6 +1,8 @@
 //! The state behind a [`Fabric`](super::Fabric): ports, adapters and what travels between them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ipoib_netstack::adapter::{Event, MAD_LEN, PortState};
 use ipoib_netstack::internal::wire::datagram::Envelope;
@@ -9,11 +11,14 @@ use ipoib_netstack::{Gid, Lid, Qpn};
 use smoltcp::time::{Duration, Instant};
 
 use super::administrator::Administrator;
-use super::{Impairments, PortConfig, PortId, SaRequest, SaState};
-use crate::soft::hca::{Attributes, Hca, Wire, pkeys_match};
-use crate::soft::{Counters, HashMap, Random, sa};
+use super::config::{Impairments, PortConfig, PortId, SaRequest, SaState};
+use crate::soft::counters::Counters;
+use crate::soft::hca::send::Wire;
+use crate::soft::hca::{Attributes, Hca, pkeys_match};
+use crate::soft::random::{HashMap, Random};
+use crate::soft::sa;
 
-/// The most packets or answers that wait for one adapter, or are held back in all.
+/// The most packets or answers that wait for one adapter, and the most delayed in the whole subnet.
 const BACKLOG: usize = 1 << 16;
 /// The most requests that the log keeps.
 const LOG_LEN: usize = 1 << 16;
@@ -27,7 +32,8 @@ pub(super) struct PhysicalPort {
     pub(super) last_qpn: Qpn,
 }
 
-/// One user of a port.
+/// One adapter that is open on a port.
+#[derive(Default)]
 pub(super) struct Client {
     pub(super) port: usize,
     pub(super) hca: Hca,
@@ -43,6 +49,7 @@ pub(super) struct Packet {
     payload: Vec<u8>,
 }
 
+/// What can be on its way to an adapter.
 pub(super) enum Cargo {
     Packet(Packet),
     Answer(Box<[u8; MAD_LEN]>),
@@ -72,6 +79,33 @@ impl Wire for Outbox {
     fn carry(&mut self, envelope: &Envelope, payload: &[u8], _: &mut Counters) {
         let packet = self.copy(envelope, payload);
         self.packets.push_back(packet);
+    }
+}
+
+/// The handle on a subnet that its fabric and each of its adapters hold.
+#[derive(Clone)]
+pub(super) struct SharedSubnet(Arc<Mutex<Subnet>>);
+
+impl SharedSubnet {
+    pub(super) fn new(subnet: Subnet) -> Self {
+        Self(Arc::new(Mutex::new(subnet)))
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, Subnet> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Also returns the index of the port that the adapter `id` is on.
+    pub(super) fn lock_port(&self, id: PortId) -> (MutexGuard<'_, Subnet>, usize) {
+        let subnet = self.lock();
+        let port = subnet.clients[id.0].port;
+        (subnet, port)
+    }
+}
+
+impl fmt::Debug for SharedSubnet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subnet").finish_non_exhaustive()
     }
 }
 
