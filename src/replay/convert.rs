@@ -4,13 +4,13 @@ use std::io::{self, Read, Write};
 use std::time::Duration;
 
 use ipoib_netstack::internal::wire::datagram::Envelope;
+use ipoib_netstack::{Error, ErrorKind};
 
 use super::engine;
 use super::offline_link::PORT_GID;
 use super::options::{Options, Side};
 use super::outcome::{Sink, Summary};
 use crate::capture::{LinkType, Reader, Writer};
-use crate::{Error, ErrorKind};
 
 /// How InfiniBand packets are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -64,6 +64,37 @@ fn each_pcapng_interface_has_its_own_clock_and_times_may_go_back() {
 }
 
 #[test]
+fn time_offsets_and_obsolete_packet_blocks_are_read_in_either_byte_order() {
+    let (frame, len) = (some_frame(), some_frame().len() as u32);
+    for (order, offset) in [(Little, 100_i64.to_le_bytes()), (Big, 100_i64.to_be_bytes())] {
+        let file = [
+            order.section(),
+            order.interface(1, &[]),
+            order.interface(1, &[(14, &offset)]),
+            // Interface 1, and a count of 9 drops.
+            order.block(2, &[order.pair(1, 9), 0, 2_000_000, len, len], &frame),
+        ];
+        assert_eq!(times(&file.concat()), [Duration::from_secs(102)]);
+    }
+}
+
+#[test]
+fn a_damaged_pcapng_block_is_named_with_its_place() {
+    for order in [Little, Big] {
+        for (block, fault) in [
+            (order.block(6, &[0; 4], &[]), "is too short for a packet block"),
+            (order.block(6, &[0, 0, 0, 9, 9], &[0; 8]), "claims a packet longer than its block"),
+            (order.block(3, &[9], &[0; 8]), "claims a packet longer than its block"),
+            (order.block(1, &[0, 0, order.pair(2, 9)], &[]), "is not a valid interface"),
+            (order.words(&[5, 12, 16]), "ends with another length"),
+        ] {
+            let message = refusal(&[pcapng(order, 0), block].concat());
+            assert!(message.contains(&format!("the record at byte 48 {fault}")), "{message}");
+        }
+    }
+}
+
+#[test]
 fn a_mixed_capture_goes_the_way_of_its_first_record_unless_told() {
     let packet = datagram(1, 2, &encapsulated(IPV4, &udp(ip(1), ip(2), 60)));
     let interfaces = [105, 1, 247].map(|link_type| Little.interface(link_type, &[])).concat();
