@@ -12,10 +12,11 @@ impl std::fmt::Display for UsageError {
 
 impl std::error::Error for UsageError {}
 /// The library's advice names no flag. These are its words, and those for a user of the binary.
-const FLAGS: [(&str, &str); 4] = [
+const FLAGS: [(&str, &str); 5] = [
     ("the device `soft`", "`--device soft`"),
     ("a port as DEV[:PORT]", "a port with `--device DEV[:PORT]`"),
     ("heap memory", "heap memory (--pool-memory heap)"),
+    ("such as the heap", "such as the heap (--pool-memory heap)"),
     ("max_stations", "--max-stations"),
 ];
 

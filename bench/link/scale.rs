@@ -14,7 +14,7 @@ use crate::frames::{arp_request, frame, report, udp};
 
 const BATCH: usize = 32;
 
-struct Rig {
+struct Subnet {
     fabric: Fabric,
     link: Link<LocalPort>,
     /// To the link, from whichever peer is filled in.
@@ -22,7 +22,7 @@ struct Rig {
     peers: Vec<(MacAddress, Lid)>,
 }
 
-impl Rig {
+impl Subnet {
     fn new(peers: usize, groups: usize) -> Self {
         let fabric = Fabric::permissive(1);
         let port = fabric.add_port(PortConfig::default());
@@ -41,19 +41,20 @@ impl Rig {
             qkey: broadcast.qkey,
             ..Envelope::default()
         };
-        let mut rig = Self { fabric, link, envelope, peers: Vec::new() };
-        (0..peers).for_each(|number| rig.meet(number));
+        let mut subnet = Self { fabric, link, envelope, peers: Vec::new() };
+        (0..peers).for_each(|number| subnet.meet(number));
         for group in 0..groups {
-            rig.link.send(&report(rig.link.mac(), group as u16)).expect("a report");
-            rig.settle();
+            subnet.link.send(&report(subnet.link.mac(), group as u16)).expect("a report");
+            subnet.run_until_quiet();
         }
-        assert_eq!(rig.link.groups().filter(|group| group.listening).count(), groups + 3);
-        let known = rig.link.peers().map(|peer| (peer.mac, peer.lid.expect("a path")));
-        rig.peers = known.collect();
-        assert_eq!(rig.peers.len(), peers);
+        assert_eq!(subnet.link.groups().filter(|group| group.listening).count(), groups + 3);
+        let known = subnet.link.peers().map(|peer| (peer.mac, peer.lid.expect("a path")));
+        subnet.peers = known.collect();
+        assert_eq!(subnet.peers.len(), peers);
         let mut random = Random::new(1);
-        (0..peers).for_each(|index| rig.peers.swap(index, random.below(index as u64 + 1) as usize));
-        rig
+        (0..peers)
+            .for_each(|index| subnet.peers.swap(index, random.below(index as u64 + 1) as usize));
+        subnet
     }
 
     /// Hears an ARP request from a new peer, and finds the path to it.
@@ -67,10 +68,10 @@ impl Rig {
         let mut mac = MacAddress::BROADCAST;
         while self.link.receive(|frame| mac = crate::frames::source_of(frame)).is_some() {}
         self.link.send(&frame(mac, self.link.mac(), 0x0800, &udp())).expect("a known peer");
-        self.settle();
+        self.run_until_quiet();
     }
 
-    fn settle(&mut self) {
+    fn run_until_quiet(&mut self) {
         while !self.link.arm(self.fabric.now()) {
             while self.link.receive(|_| ()).is_some() {}
         }
@@ -103,10 +104,10 @@ fn resident_kib() -> u64 {
 }
 
 pub fn run(peers: usize, groups: usize, steps: usize) {
-    let mut rig = Rig::new(peers, groups);
-    rig.fabric.take_sa_requests();
+    let mut subnet = Subnet::new(peers, groups);
+    subnet.fabric.take_sa_requests();
     let start = Instant::now();
-    rig.exchange_packets(steps);
+    subnet.exchange_packets(steps);
     let nanoseconds = start.elapsed().as_secs_f64() * 1e9 / (2 * steps) as f64;
     println!("packet_ns={nanoseconds:.1} resident_kib={}", resident_kib());
 }

@@ -104,7 +104,7 @@ impl EventLoop {
     /// Returns when asked to stop, or with a failure that waiting cannot mend.
     pub fn run(&mut self) -> anyhow::Result<()> {
         self.follow_link()?;
-        self.supervisor.ready();
+        self.supervisor.notify("READY=1");
         let mut idle_since = None;
         while !self.inbox.doorbell.is_stopping() {
             let reopens = self.runtime.reopens();
@@ -130,7 +130,7 @@ impl EventLoop {
                 self.sleep()?;
             }
         }
-        self.supervisor.stopping();
+        self.supervisor.notify("STOPPING=1");
         if let Some(capture) = self.capture.take() {
             capture.finish();
         }
@@ -166,7 +166,7 @@ impl EventLoop {
         let state = self.runtime.state();
         if self.followed.as_ref() != Some(state) {
             self.pump.tap().set_carrier(state.is_up()).map_err(|_| frontend::deleted())?;
-            self.supervisor.status(&format!("{} is {state}", self.name));
+            self.supervisor.notify(&format!("STATUS={} is {state}", self.name));
             (self.followed, self.followed_at) = (Some(state.clone()), Instant::now());
         }
         match state {

@@ -11,11 +11,11 @@ use crate::port::DeviceName;
 
 pub fn run() -> anyhow::Result<()> {
     let fabric = DeviceName::private_fabric()?;
-    let nodes = tap_nodes::start(&fabric).or_else(|why| {
+    let stage = tap_nodes::start(&fabric).or_else(|why| {
         output::print(&format!(
             "TAP nodes are not available here: {why:#}.\nThe demo uses smoltcp nodes instead.\n\n"
         ))?;
         smoltcp_nodes::start(&fabric)
     })?;
-    story::tell(nodes)
+    story::tell(stage)
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use crossbeam_channel::Receiver;
+use ipnet::IpNet;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::Envelope;
 use ipoib_netstack::report::Pools;
@@ -16,8 +17,6 @@ pub const GONE: &str = "the software adapter is gone";
 /// The two nodes. The first sends the pings and the TCP stream.
 pub const CAST: [Role; 2] = [Role::new("alice", 1), Role::new("bob", 2)];
 const ARP: [u8; 2] = [0x08, 0x06];
-pub const IPV4_PREFIX_LEN: u8 = 24;
-pub const IPV6_PREFIX_LEN: u8 = 64;
 /// The most that any one step may take.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -33,20 +32,26 @@ impl Role {
         let ipv6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host as u16);
         Self { name, ipv4: Ipv4Addr::new(192, 0, 2, host), ipv6 }
     }
+
+    pub fn addresses(&self) -> [IpNet; 2] {
+        [IpNet::new_assert(self.ipv4.into(), 24), IpNet::new_assert(self.ipv6.into(), 64)]
+    }
 }
 
 /// The nodes of [`CAST`], with their links up and their neighbour caches empty.
-pub trait Nodes {
+pub struct Stage {
     /// What they are, to follow the words "Two nodes,".
-    fn kind(&self) -> &'static str;
+    pub kind: &'static str,
+    pub identities: [Identity; 2],
+    pub nodes: Box<dyn Nodes>,
+}
 
-    fn identities(&self) -> [Identity; 2];
-
+pub trait Nodes {
     /// One echo from the first node, with `payload_len` bytes. Returns the round trip's time.
     fn ping(&mut self, to: IpAddr, payload_len: usize) -> anyhow::Result<Duration>;
 
-    /// The first node's ARP request for the second, which the first IPv4 ping caused.
-    fn arp_request(&mut self) -> anyhow::Result<ArpRequest>;
+    /// The ARP request that the first IPv4 ping caused, as the first node's stack wrote it.
+    fn arp_frame(&mut self) -> anyhow::Result<Vec<u8>>;
 
     /// Sends `data` from the first node to the second over TCP, and returns what arrived.
     fn transfer(&mut self, data: &[u8]) -> anyhow::Result<Vec<u8>>;
@@ -55,31 +60,31 @@ pub trait Nodes {
     fn finish(self: Box<Self>) -> anyhow::Result<[Ledger; 2]>;
 }
 
-#[derive(Clone, Copy)]
 pub struct Identity {
     pub mac: MacAddress,
     pub address: LinkAddress,
     pub mtu: usize,
+    /// Gets the first node's ARP request for the second, as this node's link carried it.
+    pub arp_datagram: Receiver<(Envelope, Vec<u8>)>,
 }
 
 impl Identity {
-    pub fn of(link: &Link<Port>) -> anyhow::Result<Self> {
+    pub fn of(link: Option<&mut Link<Port>>) -> anyhow::Result<Self> {
+        let link = link.context(GONE)?;
         let address = link.stations().find_map(|station| station.address);
         let address = address.with_context(|| format!("the link is {}", link.state()))?;
-        Ok(Self { mac: link.mac(), address, mtu: link.mtu() })
+        let (keep, arp_datagram) = crossbeam_channel::bounded(1);
+        link.observe(Box::new(move |&envelope, datagram| {
+            if datagram.starts_with(&ARP) && datagram.get(4..).is_some_and(asks_for_second_node) {
+                drop(keep.try_send((envelope, datagram.to_vec())));
+            }
+        }));
+        Ok(Self { mac: link.mac(), address, mtu: link.mtu(), arp_datagram })
     }
 }
 
-/// One packet as it was seen on each side of the link.
-pub struct ArpRequest {
-    pub frame: Vec<u8>,
-    pub envelope: Envelope,
-    /// From IPoIB's own header on.
-    pub datagram: Vec<u8>,
-}
-
 /// Whether this ARP packet, for Ethernet or InfiniBand, is the first node's request for the second.
-fn is_question(arp: &[u8]) -> bool {
+fn asks_for_second_node(arp: &[u8]) -> bool {
     etherparse::ArpPacketSlice::from_slice(arp).is_ok_and(|arp| {
         arp.operation() == etherparse::ArpOperation::REQUEST
             && arp.sender_protocol_addr() == CAST[0].ipv4.octets()
@@ -87,19 +92,8 @@ fn is_question(arp: &[u8]) -> bool {
     })
 }
 
-/// The channel gets the first node's ARP request for the second, when this link carries it.
-pub fn watch_for_question(link: &mut Link<Port>) -> Receiver<(Envelope, Vec<u8>)> {
-    let (keep, question) = crossbeam_channel::bounded(1);
-    link.observe(Box::new(move |&envelope, datagram| {
-        if datagram.starts_with(&ARP) && is_question(&datagram[4..]) {
-            drop(keep.try_send((envelope, datagram.to_vec())));
-        }
-    }));
-    question
-}
-
-pub fn is_question_frame(frame: &[u8]) -> bool {
-    frame.get(12..14) == Some(&ARP) && is_question(&frame[14..])
+pub fn is_arp_request(frame: &[u8]) -> bool {
+    frame.get(12..14) == Some(&ARP) && asks_for_second_node(&frame[14..])
 }
 
 pub struct Ledger {

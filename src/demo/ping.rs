@@ -4,10 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use etherparse::{IcmpEchoHeader, Icmpv4Header, Icmpv4Type, Icmpv6Header, Icmpv6Type};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, ipproto};
+use smoltcp::wire::Icmpv4Packet;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -21,22 +21,16 @@ impl Echo {
     pub const ID: u16 = 1;
 
     pub fn new(to: IpAddr, payload_len: usize) -> Self {
-        let payload: Vec<u8> = (0..=u8::MAX).cycle().take(payload_len).collect();
-        let echo = IcmpEchoHeader { id: Self::ID, seq: payload_len as u16 };
-        // The kernel fills in ICMPv6's checksum, but not ICMP's.
-        let (header, reply_type) = match to {
-            IpAddr::V4(_) => (
-                Icmpv4Header::with_checksum(Icmpv4Type::EchoRequest(echo), &payload)
-                    .to_bytes()
-                    .to_vec(),
-                etherparse::icmpv4::TYPE_ECHO_REPLY,
-            ),
-            IpAddr::V6(_) => (
-                Icmpv6Header::new(Icmpv6Type::EchoRequest(echo)).to_bytes().to_vec(),
-                etherparse::icmpv6::TYPE_ECHO_REPLY,
-            ),
-        };
-        Self { request: [header, payload].concat(), reply_type }
+        // Type, code, checksum, identifier and sequence number (RFC 792, RFC 4443 section 4.1).
+        let (request_type, reply_type) = if to.is_ipv4() { (8, 0) } else { (128, 129) };
+        let (id, sequence) = (Self::ID.to_be_bytes(), (payload_len as u16).to_be_bytes());
+        let mut request = [[request_type, 0], [0, 0], id, sequence].concat();
+        request.extend((0..=u8::MAX).cycle().take(payload_len));
+        // The sending stack fills in ICMPv6's checksum, but not ICMP's.
+        if to.is_ipv4() {
+            Icmpv4Packet::new_unchecked(&mut request).fill_checksum();
+        }
+        Self { request, reply_type }
     }
 
     /// `packet` may start with an IP header. A reply repeats all but the first four bytes (RFC 792).

@@ -4,18 +4,13 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use crossbeam_channel::Receiver;
-use ipoib_netstack::internal::wire::datagram::Envelope;
 use rustix::event::{PollFd, PollFlags};
 use smoltcp::iface::SocketSet;
 use smoltcp::phy::{Device, Loopback, Medium, RxToken};
 use smoltcp::socket::{icmp, tcp};
 use smoltcp::wire::IpCidr;
 
-use super::nodes::{
-    ArpRequest, CAST, GONE, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE,
-    Role, is_question_frame, watch_for_question,
-};
+use super::nodes::{CAST, GONE, Identity, Ledger, Nodes, PATIENCE, Role, Stage, is_arp_request};
 use super::ping::Echo;
 use crate::interface::Interface;
 use crate::port::DeviceName;
@@ -27,10 +22,7 @@ const DISCOVERY_INTERVAL: Duration = Duration::from_secs(1);
 
 struct SmoltcpNodes {
     nodes: [Node; 2],
-    identities: [Identity; 2],
-    /// The first node's ARP request for the second, on each side of its link.
-    question_frame: Option<Vec<u8>>,
-    question_datagram: Receiver<(Envelope, Vec<u8>)>,
+    arp_frame: Option<Vec<u8>>,
     /// The address that was pinged last, and when it first answered.
     neighbour: Option<(IpAddr, Instant)>,
 }
@@ -44,36 +36,24 @@ impl Node {
     fn open(role: &Role, fabric: &DeviceName) -> anyhow::Result<Self> {
         let mut interface = Interface::open(fabric)?;
         // Only the stack is told. The link would announce them, and then no ARP request is needed.
-        interface.parts().1.update_ip_addrs(|addresses| {
-            addresses.extend([
-                IpCidr::new(role.ipv4.into(), IPV4_PREFIX_LEN),
-                IpCidr::new(role.ipv6.into(), IPV6_PREFIX_LEN),
-            ]);
-        });
+        let own = role.addresses().map(|cidr| IpCidr::new(cidr.addr().into(), cidr.prefix_len()));
+        interface.parts().1.update_ip_addrs(|addresses| addresses.extend(own));
         Ok(Self { interface, sockets: SocketSet::new(Vec::new()) })
-    }
-
-    fn identity(&self) -> anyhow::Result<Identity> {
-        Identity::of(self.interface.link().context(GONE)?)
     }
 }
 
-pub fn start(fabric: &DeviceName) -> anyhow::Result<Box<dyn Nodes>> {
+pub fn start(fabric: &DeviceName) -> anyhow::Result<Stage> {
     let mut nodes = [Node::open(&CAST[0], fabric)?, Node::open(&CAST[1], fabric)?];
     run_until(&mut nodes, |nodes| {
         Ok(nodes.iter().all(|node| node.interface.state().is_up()).then_some(()))
     })
     .context("the links did not come up")?;
-    let identities = [nodes[0].identity()?, nodes[1].identity()?];
-    let question_datagram =
-        watch_for_question(nodes[0].interface.parts().0.link_mut().context(GONE)?);
-    Ok(Box::new(SmoltcpNodes {
-        nodes,
-        identities,
-        question_frame: None,
-        question_datagram,
-        neighbour: None,
-    }))
+    let [first, second] = nodes.each_mut().map(|node| node.interface.parts().0.link_mut());
+    Ok(Stage {
+        kind: "each a smoltcp stack inside this process",
+        identities: [Identity::of(first)?, Identity::of(second)?],
+        nodes: Box::new(SmoltcpNodes { nodes, arp_frame: None, neighbour: None }),
+    })
 }
 
 /// Polls both nodes until `step` gives something.
@@ -99,14 +79,6 @@ fn run_until<T>(
 }
 
 impl Nodes for SmoltcpNodes {
-    fn kind(&self) -> &'static str {
-        "each a smoltcp stack inside this process"
-    }
-
-    fn identities(&self) -> [Identity; 2] {
-        self.identities
-    }
-
     fn ping(&mut self, to: IpAddr, payload_len: usize) -> anyhow::Result<Duration> {
         // Sit out smoltcp's pause between neighbours now, so that it is not timed as a round trip.
         if let Some((_, found)) = self.neighbour.take_if(|&mut (known, _)| known != to) {
@@ -130,8 +102,8 @@ impl Nodes for SmoltcpNodes {
         while let Some((token, _)) = queue.receive(now) {
             let frame = token.consume(<[u8]>::to_vec);
             runtime.link_mut().context(GONE)?.send(&frame)?;
-            if is_question_frame(&frame) {
-                self.question_frame = Some(frame);
+            if is_arp_request(&frame) {
+                self.arp_frame = Some(frame);
             }
         }
         let time = run_until(&mut self.nodes, |[first, _]| {
@@ -143,11 +115,8 @@ impl Nodes for SmoltcpNodes {
         Ok(time)
     }
 
-    fn arp_request(&mut self) -> anyhow::Result<ArpRequest> {
-        let frame = self.question_frame.take().context("smoltcp wrote no ARP request")?;
-        let (envelope, datagram) =
-            self.question_datagram.try_recv().context("the fabric saw no ARP request")?;
-        Ok(ArpRequest { frame, envelope, datagram })
+    fn arp_frame(&mut self) -> anyhow::Result<Vec<u8>> {
+        self.arp_frame.take().context("smoltcp wrote no ARP request")
     }
 
     fn transfer(&mut self, data: &[u8]) -> anyhow::Result<Vec<u8>> {

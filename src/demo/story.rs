@@ -4,9 +4,10 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
+use ipoib_netstack::internal::wire::datagram::Envelope;
 use ipoib_netstack::{LinkAddress, MacAddress};
 
-use super::nodes::{ArpRequest, CAST, Ledger, Nodes};
+use super::nodes::{CAST, Ledger, Stage};
 use crate::daemon::process::output;
 
 const TRANSFER_LEN: usize = 16 << 20;
@@ -16,11 +17,11 @@ macro_rules! say {
     ($($text:tt)*) => { output::print(&(format!($($text)*) + "\n"))? };
 }
 
-pub fn tell(mut nodes: Box<dyn Nodes>) -> anyhow::Result<()> {
+pub fn tell(Stage { kind, identities, mut nodes }: Stage) -> anyhow::Result<()> {
     let [alice, bob] = &CAST;
-    say!("Two nodes, {}.", nodes.kind());
+    say!("Two nodes, {kind}.");
     say!("A software fabric stands in for the InfiniBand subnet.\n");
-    for (role, node) in CAST.iter().zip(nodes.identities()) {
+    for (role, node) in CAST.iter().zip(&identities) {
         say!("  {:5}  {}  {}  MTU {}", role.name, role.ipv4, role.ipv6, node.mtu);
         say!("         Ethernet    {}", node.mac);
         say!("         InfiniBand  QPN {}, GID {}", node.address.qpn, node.address.gid);
@@ -28,10 +29,11 @@ pub fn tell(mut nodes: Box<dyn Nodes>) -> anyhow::Result<()> {
 
     let first = nodes.ping(bob.ipv4.into(), 56).context("the first ping failed")?;
     say!("\n1. {} looks for {} with ARP.", alice.name, bob.name);
-    show_arp(&nodes.arp_request()?)?;
+    let sent = identities[0].arp_datagram.try_recv().context("the fabric saw no ARP request")?;
+    show_arp(&nodes.arp_frame()?, sent)?;
 
     say!("\n2. {} pings {}.\n", alice.name, bob.name);
-    let mtu = nodes.identities()[0].mtu;
+    let mtu = identities[0].mtu;
     let full = |ip_header_len| mtu - ip_header_len - ECHO_HEADER_LEN;
     show_ping(bob.ipv4.into(), 56, first, "after ARP and a path query")?;
     for (to, len, note) in [
@@ -64,7 +66,7 @@ fn show_ping(to: IpAddr, len: usize, time: std::time::Duration, note: &str) -> a
     Ok(())
 }
 
-fn show_arp(ArpRequest { frame, envelope, datagram }: &ArpRequest) -> anyhow::Result<()> {
+fn show_arp(frame: &[u8], (envelope, datagram): (Envelope, Vec<u8>)) -> anyhow::Result<()> {
     say!("\n  Before: an Ethernet frame of {} bytes\n", frame.len());
     let mut fields = Fields(frame);
     fields.show(6, |bytes| format!("to {}", mac(bytes)))?;
@@ -74,7 +76,7 @@ fn show_arp(ArpRequest { frame, envelope, datagram }: &ArpRequest) -> anyhow::Re
 
     let group = envelope.grh.context("the ARP request was sent to no group")?.route.gid;
     say!("\n  After: an IPoIB datagram of {} bytes, to the group {group}\n", datagram.len());
-    let mut fields = Fields(datagram);
+    let mut fields = Fields(&datagram);
     fields.show(4, |_| "type, reserved".into())?;
     fields.show_arp(LinkAddress::LEN, |bytes| {
         let address = LinkAddress::from_octets(bytes.try_into().unwrap_or_default());

@@ -11,17 +11,11 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use anyhow::{Context, ensure};
-use crossbeam_channel::Receiver;
-use ipnet::IpNet;
-use ipoib_netstack::internal::wire::datagram::Envelope;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, eth};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::UnshareFlags;
 
-use super::nodes::{
-    ArpRequest, CAST, GONE, IPV4_PREFIX_LEN, IPV6_PREFIX_LEN, Identity, Ledger, Nodes, PATIENCE,
-    Role, is_question_frame, watch_for_question,
-};
+use super::nodes::{CAST, Identity, Ledger, Nodes, PATIENCE, Role, Stage, is_arp_request};
 use super::ping;
 use crate::daemon::control::channel::{self, Remote};
 use crate::daemon::event_loop::EventLoop;
@@ -38,33 +32,31 @@ struct TapNodes {
 }
 
 struct Node {
-    identity: Identity,
     remote: Remote,
     /// `None` once it has been stopped.
     thread: Option<JoinHandle<anyhow::Result<EventLoop>>>,
-    /// The first datagram that asked for the second node's IPv4 address.
-    arp_request: Receiver<(Envelope, Vec<u8>)>,
 }
 
 /// Must be called while the process has one thread, which it moves to a new network namespace.
-pub fn start(fabric: &DeviceName) -> anyhow::Result<Box<dyn Nodes>> {
-    fs::File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/net/tun")
-        .context("cannot open /dev/net/tun")?;
+pub fn start(fabric: &DeviceName) -> anyhow::Result<Stage> {
+    let tun = fs::File::options().read(true).write(true).open("/dev/net/tun");
+    tun.context("cannot open /dev/net/tun")?;
     enter_network_namespace()
         .or_else(|_| enter_user_namespace().and_then(|()| enter_network_namespace()))
         .context("cannot create a user namespace with a network of its own")?;
-    let second = Node::start(&CAST[1], fabric)?;
+    let (second, second_identity) = Node::start(&CAST[1], fabric)?;
     let listener = TcpListener::bind((CAST[1].ipv4, 0))?;
 
     enter_network_namespace()?;
-    let first = Node::start(&CAST[0], fabric)?;
+    let (first, first_identity) = Node::start(&CAST[0], fabric)?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let sniffer = net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, Some(eth::ALL))
         .context("cannot open a packet socket")?;
-    Ok(Box::new(TapNodes { nodes: [first, second], listener, sniffer }))
+    Ok(Stage {
+        kind: "each a TAP interface with Linux's own stack, in a private network namespace",
+        identities: [first_identity, second_identity],
+        nodes: Box::new(TapNodes { nodes: [first, second], listener, sniffer }),
+    })
 }
 
 fn enter_network_namespace() -> io::Result<()> {
@@ -84,36 +76,30 @@ fn enter_user_namespace() -> io::Result<()> {
 
 impl Node {
     /// Runs what `ipoib up` runs, on a thread in the caller's namespace.
-    fn start(role: &Role, fabric: &DeviceName) -> anyhow::Result<Self> {
-        let address = vec![
-            IpNet::new(role.ipv4.into(), IPV4_PREFIX_LEN)?,
-            IpNet::new(role.ipv6.into(), IPV6_PREFIX_LEN)?,
-        ];
+    fn start(role: &Role, fabric: &DeviceName) -> anyhow::Result<(Self, Identity)> {
+        let address = role.addresses().into();
         let settings = Settings { device: Some(fabric.clone()), address, ..Settings::default() };
         let (remote, inbox) = channel::channel()?;
         let mut driver = EventLoop::open(&settings, inbox, Supervisor::default())?;
         driver.wait_for_joins()?;
 
-        let link = driver.runtime().link_mut().context(GONE)?;
-        let (identity, arp_request) = (Identity::of(link)?, watch_for_question(link));
+        let identity = Identity::of(driver.runtime().link_mut())?;
         let interface = driver.interface();
         let thread = thread::Builder::new().spawn(move || driver.run().map(|()| driver))?;
-        let node = Self { identity, remote, thread: Some(thread), arp_request };
+        let node = Self { remote, thread: Some(thread) };
         // Until the kernel has seen the carrier, it would drop the ARP request that the story shows.
         let deadline = Instant::now() + PATIENCE;
         while !interface.describe()?.is_some_and(|it| it.is_running) {
             ensure!(Instant::now() < deadline, "the driver did not start");
             thread::sleep(Duration::from_millis(1));
         }
-        Ok(node)
+        Ok((node, identity))
     }
 
     fn stop(&mut self) -> anyhow::Result<EventLoop> {
         self.remote.doorbell.stop();
-        self.thread
-            .take()
-            .and_then(|thread| thread.join().ok())
-            .context("a node's thread panicked")?
+        let ended = self.thread.take().and_then(|thread| thread.join().ok());
+        ended.context("a node's thread panicked")?
     }
 }
 
@@ -125,28 +111,17 @@ impl Drop for Node {
 }
 
 impl Nodes for TapNodes {
-    fn kind(&self) -> &'static str {
-        "each a TAP interface with Linux's own stack, in a private network namespace"
-    }
-
-    fn identities(&self) -> [Identity; 2] {
-        self.nodes.each_ref().map(|node| node.identity)
-    }
-
     fn ping(&mut self, to: IpAddr, payload_len: usize) -> anyhow::Result<Duration> {
         ping::ping(to, payload_len, PATIENCE)
     }
 
-    fn arp_request(&mut self) -> anyhow::Result<ArpRequest> {
-        let (envelope, datagram) =
-            self.nodes[0].arp_request.try_recv().context("the fabric saw no ARP request")?;
+    fn arp_frame(&mut self) -> anyhow::Result<Vec<u8>> {
         let mut buffer = [0; 128];
         loop {
             let (len, _) = net::recv(&self.sniffer, &mut buffer, RecvFlags::empty())
                 .context("the interface saw no ARP request")?;
-            let frame = &buffer[..len];
-            if is_question_frame(frame) {
-                return Ok(ArpRequest { frame: frame.into(), envelope, datagram });
+            if is_arp_request(&buffer[..len]) {
+                return Ok(buffer[..len].into());
             }
         }
     }

@@ -59,18 +59,18 @@ fn open(device: &DeviceName, options: &PortOptions, findings: &mut Findings) -> 
                 _ => Check::Device,
             };
             if !device.is_soft() {
-                findings.pass(Check::Device, format_args!("found {}", ports()));
+                findings.pass(Check::Device, format!("found {}", ports()));
             }
             fail(check, &error, findings);
             return None;
         }
     };
     if device.is_soft() {
-        findings.pass(Check::Device, format_args!("{}, a software fabric", port.name()));
+        findings.pass(Check::Device, format!("{}, a software fabric", port.name()));
         findings.pass(Check::Permissions, "the fabric's directory is usable");
         findings.pass(Check::LinkLayer, "InfiniBand, in software");
     } else {
-        findings.pass(Check::Device, format_args!("using {}; found {}", port.name(), ports()));
+        findings.pass(Check::Device, format!("using {}; found {}", port.name(), ports()));
         findings.pass(Check::Permissions, "the uverbs and umad devices open");
         findings.pass(Check::LinkLayer, "InfiniBand");
     }
@@ -82,11 +82,11 @@ fn check_state(port: &PortInfo, findings: &mut Findings) {
     match state {
         PortState::Active => findings.pass(
             Check::PortState,
-            format_args!("active, LID {lid}, GUID {}, MTU {mtu}, {rate}", gid.guid()),
+            format!("active, LID {lid}, GUID {}, MTU {mtu}, {rate}", gid.guid()),
         ),
         PortState::Down => explain(Check::PortState, &DownReason::PortDown, findings),
         _ => {
-            findings.pass(Check::PortState, format_args!("{state}, with a link of {rate}"));
+            findings.pass(Check::PortState, format!("{state}, with a link of {rate}"));
             explain(Check::SubnetManager, &DownReason::NoSubnetManager, findings);
         }
     }
@@ -104,23 +104,18 @@ fn describe_memory(link: &Link<Port>, options: &PortOptions, findings: &mut Find
         findings.pass(Check::LockedMemory, "the software fabric locks none");
     } else {
         let limit = host::locked_memory_limit();
-        findings
-            .pass(Check::LockedMemory, format_args!("the pools lock {bytes} bytes, and {limit}"));
+        findings.pass(Check::LockedMemory, format!("the pools lock {bytes} bytes, and {limit}"));
     }
     let memory = &options.pool_memory;
-    findings.pass(
-        Check::PoolMemory,
-        format_args!("{bytes} bytes of {memory} are registered, for local access only"),
-    );
+    let detail = format!("{bytes} bytes of {memory} are registered, for local access only");
+    findings.pass(Check::PoolMemory, detail);
 }
 
 fn check_link(link: &Link<Port>, findings: &mut Findings) {
     match link.probe() {
         Some(Probe::Verified(count)) => findings.pass(
             Check::DmaProbe,
-            format_args!(
-                "{count} datagrams went out of one pool and came back intact into the other"
-            ),
+            format!("{count} datagrams went out of one pool and came back intact into the other"),
         ),
         Some(_) => findings.warn(
             Check::DmaProbe,
@@ -135,26 +130,26 @@ fn check_link(link: &Link<Port>, findings: &mut Findings) {
         let membership = if partition.pkey.is_full_member() { "full" } else { "limited" };
         findings.pass(
             Check::Pkey,
-            format_args!("{} is in the port's table: a {membership} member", partition.pkey),
+            format!("{} is in the port's table: a {membership} member", partition.pkey),
         );
     }
     let manager = link.port().sm_lid;
     if link.port().state == PortState::Active {
         let answers = matches!(culprit, None | Some(Check::BroadcastGroup));
         let proof = if answers { "and it answers" } else { "as the port has it; it was not asked" };
-        findings.pass(Check::SubnetManager, format_args!("at LID {manager}, {proof}"));
+        findings.pass(Check::SubnetManager, format!("at LID {manager}, {proof}"));
     }
     match (link.state(), culprit, partition.broadcast) {
         (LinkState::Failed(error), Some(check), _) => fail(check, error, findings),
         (LinkState::Down(reason), Some(check), _) if reason.is_transient() => findings.fail(
             check,
-            format_args!("still {} after {} s", reason.cause(), PATIENCE.as_secs()),
+            format!("still {} after {} s", reason.cause(), PATIENCE.as_secs()),
             "run again with -v, and see `dmesg` and the subnet manager's log",
         ),
         (LinkState::Down(reason), Some(check), _) => explain(check, reason, findings),
         (_, _, Some(group)) => findings.pass(
             Check::BroadcastGroup,
-            format_args!(
+            format!(
                 "joined {}: MTU {} (IP MTU {}), {}, Q_Key {}",
                 group.gid,
                 group.mtu,

@@ -1,6 +1,5 @@
 //! The checks, their outcomes, and how they print.
 
-use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use serde::Serialize;
@@ -8,7 +7,7 @@ use serde::Serialize;
 use crate::usage::with_flags;
 
 /// In the order in which they print. The names in JSON are stable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Check {
     Tun,
@@ -24,6 +23,7 @@ pub enum Check {
     BroadcastGroup,
 }
 
+/// In the order of [`Check`].
 const TITLES: [(Check, &str); 11] = [
     (Check::Tun, "TUN device"),
     (Check::Device, "device"),
@@ -40,89 +40,81 @@ const TITLES: [(Check, &str); 11] = [
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Status {
+enum Verdict {
     Ok,
     Warning,
     Failed,
     Skipped,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Serialize)]
 struct Finding {
     name: Check,
-    status: Status,
+    status: Verdict,
     detail: String,
     remedy: Option<String>,
 }
 
 /// A later finding replaces an earlier one. A check without any counts as skipped.
-#[derive(Default)]
-pub struct Findings(BTreeMap<Check, Finding>);
+pub struct Findings([Finding; TITLES.len()]);
 
 impl Findings {
+    pub fn new() -> Self {
+        let (status, detail) = (Verdict::Skipped, "depends on a check that failed");
+        Self(TITLES.map(|(name, _)| Finding { name, status, detail: detail.into(), remedy: None }))
+    }
+
     pub fn pass(&mut self, check: Check, detail: impl Display) {
-        self.record(check, Status::Ok, detail, None);
+        self.record(check, Verdict::Ok, detail, None);
     }
 
     pub fn warn(&mut self, check: Check, detail: impl Display, remedy: &str) {
-        self.record(check, Status::Warning, detail, Some(remedy));
+        self.record(check, Verdict::Warning, detail, Some(remedy));
     }
 
     pub fn fail(&mut self, check: Check, cause: impl Display, remedy: &str) {
-        self.record(check, Status::Failed, cause, Some(remedy));
+        self.record(check, Verdict::Failed, cause, Some(remedy));
     }
 
-    fn record(&mut self, name: Check, status: Status, detail: impl Display, remedy: Option<&str>) {
+    fn record(&mut self, name: Check, status: Verdict, detail: impl Display, remedy: Option<&str>) {
         let (detail, remedy) = (detail.to_string(), remedy.map(with_flags));
-        self.0.insert(name, Finding { name, status, detail, remedy });
+        self.0[name as usize] = Finding { name, status, detail, remedy };
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.count(Status::Failed) == 0
+        self.count(Verdict::Failed) == 0
     }
 
-    fn count(&self, status: Status) -> usize {
-        self.findings().filter(|(_, finding)| finding.status == status).count()
-    }
-
-    fn findings(&self) -> impl Iterator<Item = (&'static str, Finding)> {
-        TITLES.into_iter().map(|(name, title)| {
-            let skipped = || Finding {
-                name,
-                status: Status::Skipped,
-                detail: "depends on a check that failed".into(),
-                remedy: None,
-            };
-            (title, self.0.get(&name).cloned().unwrap_or_else(skipped))
-        })
+    fn count(&self, status: Verdict) -> usize {
+        self.0.iter().filter(|finding| finding.status == status).count()
     }
 
     pub fn to_json(&self) -> serde_json::Result<String> {
         #[derive(Serialize)]
-        struct Document {
+        struct Document<'a> {
             ok: bool,
-            checks: Vec<Finding>,
+            checks: &'a [Finding],
         }
-        let checks = self.findings().map(|(_, finding)| finding).collect();
-        Ok(serde_json::to_string_pretty(&Document { ok: self.is_healthy(), checks })? + "\n")
+        let document = Document { ok: self.is_healthy(), checks: &self.0 };
+        Ok(serde_json::to_string_pretty(&document)? + "\n")
     }
 }
 
 impl Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (title, finding) in self.findings() {
+        for ((_, title), finding) in TITLES.iter().zip(&self.0) {
             let status = match finding.status {
-                Status::Ok => "ok",
-                Status::Warning => "warning",
-                Status::Failed => "FAILED",
-                Status::Skipped => "skipped",
+                Verdict::Ok => "ok",
+                Verdict::Warning => "warning",
+                Verdict::Failed => "FAILED",
+                Verdict::Skipped => "skipped",
             };
             writeln!(f, "{status:<8} {title:<16} {}", finding.detail)?;
-            if let Some(remedy) = finding.remedy {
+            if let Some(remedy) = &finding.remedy {
                 writeln!(f, "{:<25} remedy: {remedy}", "")?;
             }
         }
-        match self.count(Status::Failed) {
+        match self.count(Verdict::Failed) {
             0 => writeln!(f, "\nReady for `ipoib up`."),
             1 => writeln!(f, "\nOne check failed."),
             failed => writeln!(f, "\n{failed} checks failed."),

@@ -10,7 +10,7 @@ use self::findings::Findings;
 use crate::port::{DeviceName, PortOptions};
 
 pub fn examine(device: &DeviceName, options: PortOptions, config: Config) -> Findings {
-    let mut findings = Findings::default();
+    let mut findings = Findings::new();
     host::check_tun(&mut findings);
     fabric::check(device, options, config, &mut findings);
     findings

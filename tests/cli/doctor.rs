@@ -61,6 +61,16 @@ fn each_broken_dma_path_has_its_own_words() {
 }
 
 #[test]
+fn advice_from_the_library_names_the_flag_that_follows_it() {
+    sandboxed(&[], || {
+        let faulty = "env IPOIB_SOFT_FAULT=no_read ipoib";
+        let flag = "--pool-memory heap";
+        assert_blames(&format!("{faulty} doctor --device soft"), "dma_probe", flag);
+        crate::process::assert_fails(&format!("{faulty} up --device soft"), 1, &[flag]);
+    });
+}
+
+#[test]
 fn a_missing_adapter_and_unusable_memory_are_named() {
     sandboxed(&[], || {
         assert_blames("ipoib doctor --device no_such_hca", "device", "--device soft");

@@ -1,7 +1,6 @@
 //! Gathers the status. The event loop only copies the large tables, and the thread that serves
 //! the client formats them.
 
-use ipoib_netstack::adapter::PortInfo;
 use ipoib_netstack::internal::totals;
 use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
 use ipoib_netstack::{Lid, LinkState, report as link};
@@ -40,7 +39,7 @@ impl Snapshot {
             state: runtime.state().into(),
             mac: runtime.mac().to_string(),
             mtu: host.mtu,
-            offload: pump.tap().has_offload(),
+            offload: pump.tap().merging().is_some(),
             addresses: host.addresses.iter().map(|assigned| assigned.cidr.to_string()).collect(),
             counters: counts(totals.chain([("adapter_reopens", runtime.reopens())])),
             drops: counts(counters.drops().map(|(reason, count)| (reason.name(), count))),
@@ -48,17 +47,36 @@ impl Snapshot {
             ..Status::default()
         };
         let Some(link) = runtime.link() else { return Self { status, ..Self::default() } };
-        let pools = link.pools();
-        status.pools =
-            [("send".into(), pools.send.into()), ("receive".into(), pools.receive.into())].into();
-        status.port = Some(link.port().into());
+        let (port, pools) = (link.port(), link.pools());
+        status.port = Some(PortStatus {
+            state: port.state.to_string(),
+            guid: port.gid.guid().to_string(),
+            gid: port.gid.to_string(),
+            lid: port.lid.get(),
+            sm_lid: port.sm_lid.get(),
+            mtu: port.mtu.bytes(),
+            rate: port.rate.to_string(),
+        });
+        for (name, pool) in [("send", pools.send), ("receive", pools.receive)] {
+            let link::PoolUse { slots, slot_bytes, free, held, parked, posted, .. } = pool;
+            status
+                .pools
+                .insert(name.into(), Pool { slots, slot_bytes, free, held, parked, posted });
+        }
+        status.partitions.extend(link.partitions().map(|it| PartitionStatus {
+            vlan: it.vlan,
+            pkey: it.pkey.to_string(),
+            state: it.state.into(),
+            mtu: it.broadcast.map(|group| group.mtu.bytes() - ENCAPSULATION_LEN),
+            qkey: it.broadcast.map(|group| group.qkey.to_string()),
+            rate: it.broadcast.map(|group| group.rate.to_string()),
+        }));
         status.dma_probe = link.probe().map(|probe| match probe {
             link::Probe::Verified(count) => format!("passed: {count} datagrams came back intact"),
             _ => "passed for sends only: a limited member cannot hear itself".into(),
         });
         status.subnet_manager_silent = link.sa_is_silent();
         status.first_error = link.first_failure().map(|failure| failure.to_string());
-        status.partitions = link.partitions().map(Into::into).collect();
         status.adapter_counters = counts(link.adapter().counters());
         Self {
             status,
@@ -71,12 +89,28 @@ impl Snapshot {
     pub fn into_status(mut self) -> Status {
         self.peers.sort_by_key(|peer| (peer.vlan, peer.address.gid, peer.address.qpn));
         self.groups.sort_by_key(|group| (group.vlan, group.gid));
-        Status {
-            stations: self.stations.into_iter().map(Into::into).collect(),
-            peers: self.peers.into_iter().map(Into::into).collect(),
-            groups: self.groups.into_iter().map(Into::into).collect(),
-            ..self.status
-        }
+        self.status.stations.extend(self.stations.iter().map(|station| Station {
+            vlan: station.vlan,
+            mac: station.mac.to_string(),
+            qpn: station.address.map(|address| address.qpn.to_string()),
+            link_address: station.address.map(|address| address.to_string()),
+        }));
+        self.status.peers.extend(self.peers.iter().map(|peer| Peer {
+            vlan: peer.vlan,
+            mac: peer.mac.to_string(),
+            gid: peer.address.gid.to_string(),
+            qpn: peer.address.qpn.to_string(),
+            lid: peer.lid.map(Lid::get),
+            path: peer.path.to_string(),
+        }));
+        self.status.groups.extend(self.groups.iter().map(|group| Group {
+            vlan: group.vlan,
+            mgid: group.gid.to_string(),
+            mlid: group.lid.map(Lid::get),
+            listening: group.listening,
+            join: group.join.to_string(),
+        }));
+        self.status
     }
 }
 
@@ -99,70 +133,5 @@ impl From<&LinkState> for State {
             LinkState::Failed(why) => not_up("failed", "failed", why.cause().into(), why.remedy()),
             other => Self { state: other.to_string(), ..Self::default() },
         }
-    }
-}
-
-impl From<&PortInfo> for PortStatus {
-    fn from(port: &PortInfo) -> Self {
-        Self {
-            state: port.state.to_string(),
-            guid: port.gid.guid().to_string(),
-            gid: port.gid.to_string(),
-            lid: port.lid.get(),
-            sm_lid: port.sm_lid.get(),
-            mtu: port.mtu.bytes(),
-            rate: port.rate.to_string(),
-        }
-    }
-}
-
-impl From<link::Partition<'_>> for PartitionStatus {
-    fn from(link::Partition { vlan, pkey, state, broadcast, .. }: link::Partition<'_>) -> Self {
-        Self {
-            vlan,
-            pkey: pkey.to_string(),
-            state: state.into(),
-            mtu: broadcast.map(|group| group.mtu.bytes() - ENCAPSULATION_LEN),
-            qkey: broadcast.map(|group| group.qkey.to_string()),
-            rate: broadcast.map(|group| group.rate.to_string()),
-        }
-    }
-}
-
-impl From<link::Station> for Station {
-    fn from(link::Station { vlan, mac, address, .. }: link::Station) -> Self {
-        Self {
-            vlan,
-            mac: mac.to_string(),
-            qpn: address.map(|address| address.qpn.to_string()),
-            link_address: address.map(|address| address.to_string()),
-        }
-    }
-}
-
-impl From<link::Peer> for Peer {
-    fn from(link::Peer { vlan, mac, address, lid, path, .. }: link::Peer) -> Self {
-        Self {
-            vlan,
-            mac: mac.to_string(),
-            gid: address.gid.to_string(),
-            qpn: address.qpn.to_string(),
-            lid: lid.map(Lid::get),
-            path: path.to_string(),
-        }
-    }
-}
-
-impl From<link::Group> for Group {
-    fn from(link::Group { vlan, gid, lid, listening, join, .. }: link::Group) -> Self {
-        let (mgid, join) = (gid.to_string(), join.to_string());
-        Self { vlan, mgid, mlid: lid.map(Lid::get), listening, join }
-    }
-}
-
-impl From<link::PoolUse> for Pool {
-    fn from(pool: link::PoolUse) -> Self {
-        let link::PoolUse { slots, slot_bytes, free, held, parked, posted, .. } = pool;
-        Self { slots, slot_bytes, free, held, parked, posted }
     }
 }

@@ -129,7 +129,7 @@ impl Pump {
                 break;
             };
             let (frame, first_piece) = (&self.buffer[..unsent.len], unsent.next_piece);
-            let result = if !self.tap.has_offload() {
+            let result = if self.tap.merging().is_none() {
                 link.send(frame)
             } else if let Ok(offload) = Offload::parse(frame) {
                 link.send_offloaded(&frame[Offload::LEN..], &offload, &mut unsent.next_piece)

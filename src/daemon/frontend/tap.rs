@@ -68,10 +68,6 @@ impl Tap {
         self.interface
     }
 
-    pub fn has_offload(&self) -> bool {
-        self.merging.is_some()
-    }
-
     /// What the kernel takes in merged frames. `None` without offloads.
     pub fn merging(&self) -> Option<Merging> {
         self.merging

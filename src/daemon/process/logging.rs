@@ -5,8 +5,6 @@ use std::io::Write;
 use clap::{ArgAction, Args};
 use log::{Level, LevelFilter};
 
-use crate::usage::with_flags;
-
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Logging")]
 pub struct Verbosity {
@@ -42,11 +40,7 @@ pub fn start(verbosity: Verbosity) {
                 Level::Info => "",
                 Level::Debug | Level::Trace => "debug: ",
             };
-            let mut line = record.args().to_string();
-            if record.target().starts_with("ipoib_netstack") {
-                line = with_flags(&line);
-            }
-            writeln!(out, "{prefix}{line}")
+            writeln!(out, "{prefix}{}", record.args())
         })
         .init();
     verbosity.apply(Level::Info);

@@ -33,19 +33,9 @@ impl Supervisor {
         self.0.is_some()
     }
 
-    pub fn ready(&self) {
-        self.send("READY=1");
-    }
-
-    pub fn status(&self, line: &str) {
-        self.send(&format!("STATUS={}", line.replace('\n', " ")));
-    }
-
-    pub fn stopping(&self) {
-        self.send("STOPPING=1");
-    }
-
-    fn send(&self, message: &str) {
+    /// Sends one assignment, such as `READY=1`.
+    pub fn notify(&self, message: &str) {
+        let message = message.replace('\n', " ");
         if let Some(Err(error)) = self.0.as_ref().map(|socket| socket.send(message.as_bytes())) {
             log::warn!("cannot tell the service manager {message}: {error}");
         }

@@ -1,9 +1,7 @@
 //! The configuration file: TOML whose keys are the long options of `ipoib up`, and `log-level`.
 
-use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
-use std::ops::Range;
 use std::path::Path;
 
 use toml::Spanned;
@@ -25,35 +23,25 @@ pub struct ConfigFile {
 }
 
 type Item<'a> = Spanned<DeValue<'a>>;
-
-/// What is wrong, and at which byte of the text.
-struct Mistake {
-    offset: usize,
-    message: String,
-}
-
-impl Mistake {
-    fn at(span: Range<usize>, message: impl Display) -> Self {
-        Self { offset: span.start, message: message.to_string() }
-    }
-}
+/// What is wrong, and where in the text.
+type Mistake = Spanned<String>;
 
 pub fn load(path: &Path) -> Result<ConfigFile, UsageError> {
     let name = path.display();
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(
-        |error| {
-            UsageError(format!("cannot read {name}: {error}; check the path given to --config"))
-        },
-    )?;
+    let result = File::open(path).and_then(|it| it.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    result.map_err(|error| {
+        UsageError(format!("cannot read {name}: {error}; check the path given to --config"))
+    })?;
     if bytes.len() as u64 > LARGEST_FILE {
         return Err(UsageError(format!("{name} is over 1 MiB; expected a configuration in TOML")));
     }
     // A byte-order mark can choose UTF-16 instead.
     let text = tidy(&encoding_rs::UTF_8.decode(&bytes).0);
-    read(&text).map_err(|Mistake { offset, message }| {
-        let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-        UsageError(format!("{name}, line {line}: {message}"))
+    read(&text).map_err(|mistake| {
+        let line =
+            1 + text.bytes().take(mistake.span().start).filter(|&byte| byte == b'\n').count();
+        UsageError(format!("{name}, line {line}: {mistake}"))
     })
 }
 
@@ -74,7 +62,7 @@ fn tidy(text: &str) -> String {
 fn read(text: &str) -> Result<ConfigFile, Mistake> {
     let table = DeTable::parse(text).map_err(|error| {
         let advice = "expected TOML: each key once, as `key = value`, with text in double quotes";
-        Mistake::at(error.span().unwrap_or_default(), format!("{}; {advice}", error.message()))
+        Mistake::new(error.span().unwrap_or_default(), format!("{}; {advice}", error.message()))
     })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(written, _)| written.span().start);
@@ -85,7 +73,7 @@ fn read(text: &str) -> Result<ConfigFile, Mistake> {
         let name = written.get_ref().replace('_', "-");
         if seen.contains(&name) {
             let message = format!("`{name}` is set twice; expected it once");
-            return Err(Mistake::at(written.span(), message));
+            return Err(Mistake::new(written.span(), message));
         }
         let result = if let Some(key) = KEYS.iter().find(|key| key.name() == name) {
             read_key(key, item, &mut file.settings)
@@ -94,9 +82,9 @@ fn read(text: &str) -> Result<ConfigFile, Mistake> {
         } else {
             let names = KEYS.iter().map(Key::name).collect::<Vec<_>>().join(", ");
             let message = format!("unknown key `{written}`; expected one of {names}, {LOG_LEVEL}");
-            return Err(Mistake::at(written.span(), message));
+            return Err(Mistake::new(written.span(), message));
         };
-        result.map_err(|it| Mistake { message: format!("{name}: {}", it.message), ..it })?;
+        result.map_err(|it| Mistake::new(it.span(), format!("{name}: {it}")))?;
         seen.push(name);
     }
     Ok(file)
@@ -113,7 +101,7 @@ fn read_key(key: &Key<Settings>, item: &Item<'_>, settings: &mut Settings) -> Re
             table.iter().try_for_each(|(id, pkey)| {
                 if id.get_ref().parse::<u16>().is_err() {
                     let advice = "expected 1 to 4094, and other keys above [vlan]";
-                    return Err(Mistake::at(
+                    return Err(Mistake::new(
                         id.span(),
                         format!("`{id}` is not a VLAN id; {advice}"),
                     ));
@@ -131,11 +119,13 @@ fn read_value<T>(
     syntax: Syntax,
     parse: impl FnOnce(&str) -> Result<T, String>,
 ) -> Result<T, Mistake> {
-    let misfit = |found, expected| Err(format!("this {found} does not fit; expected {expected}"));
+    let is_empty = item.get_ref().as_str() == Some("");
+    let found = if is_empty { "empty string" } else { item.get_ref().type_str() };
+    let misfit = |expected| Err(format!("this {found} does not fit; expected {expected}"));
     let result = match (item.get_ref(), syntax) {
         (DeValue::Boolean(is_on), Syntax::Switch) => parse(&is_on.to_string()),
-        (other, Syntax::Switch) => misfit(other.type_str(), "true or false, with no quotes"),
-        (DeValue::String(text), _) if text.is_empty() => misfit("empty string", "a value"),
+        (_, Syntax::Switch) => misfit("true or false, with no quotes"),
+        _ if is_empty => misfit("a value"),
         // Such bytes do no harm in a comment.
         (DeValue::String(text), _) if text.contains(char::REPLACEMENT_CHARACTER) => {
             Err("the text is in another encoding; expected UTF-8".into())
@@ -146,9 +136,9 @@ fn read_value<T>(
             Err(format!("`{number}` is not written in hexadecimal; expected it to start with 0x"))
         }
         (DeValue::Integer(number), _) => parse(&number.to_string()),
-        (other, _) => misfit(other.type_str(), "one value, in double quotes unless it is a number"),
+        _ => misfit("one value, in double quotes unless it is a number"),
     };
-    result.map_err(|message| Mistake::at(item.span(), message))
+    result.map_err(|message| Mistake::new(item.span(), message))
 }
 
 /// The settings that are given, as a file that reads back the same.
