@@ -28,8 +28,8 @@
 //! # }
 //! ```
 //!
-//! The library starts no thread, and never prints, exits or installs a signal handler. It reports
-//! changes of state through the [`log`] crate.
+//! Apart from `run_command_line`, the library starts no thread, and never prints, exits or installs
+//! a signal handler. It reports changes of state through the [`log`] crate.
 //!
 //! # Features
 //!
@@ -37,7 +37,7 @@
 //! |---|---|---|
 //! | `verbs` | Real adapters | libibverbs and libibumad; cmake and libclang to build |
 //! | `replay` | The module `replay`, which runs capture files through a link | Crates that read them |
-//! | `cli` | The `ipoib` binary, and `replay` | Crates that a library has no use for |
+//! | `cli` | The `ipoib` binary, which is `run_command_line`; `replay` | Crates that a library has no use for |
 //!
 //! All are on by default, so a program depends on this crate with `default-features = false`, and
 //! with `features = ["verbs"]` unless the software fabric is enough.

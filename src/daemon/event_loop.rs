@@ -115,9 +115,7 @@ impl EventLoop {
                 capture.watch(&mut self.runtime);
             }
             self.follow_link()?;
-            if !self.inbox.commands.is_empty() {
-                self.run_commands();
-            }
+            self.run_commands();
             if self.pump.turn(&mut self.runtime)? {
                 idle_since = None;
             } else if !self.busy_poll.is_zero()

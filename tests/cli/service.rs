@@ -8,7 +8,7 @@ use std::os::unix::net::UnixDatagram;
 use rustix::process::Signal;
 
 use crate::node::{Host, stop};
-use crate::process::{Background, PATIENCE, command, run, wait_until};
+use crate::process::{Background, PATIENCE, command, run, succeeds, wait_until};
 use crate::sandbox::{Need, sandboxed};
 
 #[test]
@@ -24,6 +24,27 @@ fn each_signal_ends_a_busy_driver_in_order() {
             assert_eq!(driver.wait().code(), Some(0));
             assert!(driver.log().ends_with("ib0: stopped\n"));
         }
+    });
+}
+
+#[test]
+fn sighup_ends_the_driver_unless_it_runs_under_nohup() {
+    sandboxed(&[Need::Program("nohup")], || {
+        let start = |prefix| {
+            let driver = Background::start(command(&format!("{prefix} ipoib up --device soft")));
+            wait_until("the driver answers", || succeeds("ipoib status"));
+            driver.signal(Signal::HUP);
+            driver
+        };
+        let mut driver = start("env --default-signal=HUP");
+        assert_eq!(driver.wait().code(), Some(0));
+        assert!(driver.log().ends_with("ib0: stopped\n"));
+
+        let driver = start("nohup");
+        let ignored = u64::from_str_radix(&field(driver.pid(), driver.pid(), "SigIgn"), 16);
+        assert_eq!(ignored.unwrap() >> (libc::SIGHUP - 1) & 1, 1);
+        assert!(run("ipoib status").starts_with("ib0: up"));
+        stop(driver);
     });
 }
 
