@@ -214,7 +214,7 @@ impl Port {
     }
 
     /// A few words on each port of each real adapter.
-    #[cfg(feature = "cli")]
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub(crate) fn describe_all() -> Vec<String> {
         #[cfg(feature = "verbs")]
         return crate::verbs::describe_ports();
