@@ -124,7 +124,11 @@ impl Counters {
     }
 
     pub(crate) fn count_drop(&mut self, reason: DropReason) -> DropReason {
-        self.drops.0[reason as usize] += 1;
+        self.count_drops(reason, 1);
         reason
+    }
+
+    pub(crate) fn count_drops(&mut self, reason: DropReason, count: usize) {
+        self.drops.0[reason as usize] += count as u64;
     }
 }

@@ -16,7 +16,6 @@ mod address;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod counters;
-mod device;
 mod dma;
 mod error;
 #[doc(hidden)]
@@ -28,9 +27,11 @@ mod wire;
 
 pub use address::{Gid, Guid, Lid, LinkAddress, MacAddress, Mtu, PKey, QKey, Qpn, Rate};
 pub use counters::{Counters, DropReason};
-pub use device::{RxToken, TxToken};
 pub use error::{Error, ErrorKind};
-pub use link::{Config, DownReason, Link, LinkState, SendError, Vlan};
+pub use link::config::{Config, Vlan};
+pub use link::smoltcp::{RxToken, TxToken};
+pub use link::state::{DownReason, LinkState};
+pub use link::{Link, SendError};
 pub use smoltcp;
 pub use translate::dhcp::ClientId;
 

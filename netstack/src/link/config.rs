@@ -75,15 +75,13 @@ pub struct Config {
     pub max_addresses: usize,
     /// DHCP exchanges in progress.
     pub max_dhcp_transactions: usize,
-    /// How long a station may be silent before it is probed, and removed if it does not answer.
+    /// How long a station may be silent before it is asked, and removed if it does not answer.
     pub station_idle: Duration,
     /// Whether to leave a group that has lost its listeners. The subnet administrator keeps one
     /// membership a port, so set this only if no other IPoIB interface uses the port.
     pub leave_groups: bool,
     /// Varies retry delays and hash tables. Give a random value where one is to be had.
     pub seed: u64,
-    /// Converts a capture.
-    pub(crate) replaying: bool,
 }
 
 /// For a host: 4.1 MiB of pools.
@@ -122,8 +120,16 @@ impl Config {
             station_idle: Duration::from_secs(300),
             leave_groups: false,
             seed: 0,
-            replaying: false,
         }
+    }
+
+    pub(crate) fn partitions(&self) -> usize {
+        1 + self.vlans.len()
+    }
+
+    /// The link's own MAC counts once against `max_stations`, but is a station in every partition.
+    pub(crate) fn station_capacity(&self) -> usize {
+        self.max_stations + self.vlans.len()
     }
 
     /// Finds what [`Link::new`](crate::Link::new) would refuse, without an adapter.

@@ -4,11 +4,17 @@ use alloc::boxed::Box;
 
 use smoltcp::time::Instant;
 
-use super::{Config, Link, Observer, SendError};
+use super::fabric::Fabric;
+use super::parts::Parts;
+use super::policy::Policy;
+use super::transport::{Observer, Transport};
+use super::{Lasting, Link, SendError, rx, tx};
 use crate::adapter::{Adapter, Management};
 use crate::translate::coalesce::Merging;
 use crate::wire::virtio::Offload;
-use crate::{Counters, DropReason, Error, LinkAddress, MacAddress, Qpn};
+use crate::{
+    Config, Counters, DownReason, DropReason, Error, LinkAddress, LinkState, MacAddress, Qpn,
+};
 
 /// The methods of a [`Link`] that are not part of its public API.
 pub trait LinkExt<A>: Sized {
@@ -65,7 +71,7 @@ pub trait LinkExt<A>: Sized {
 }
 
 /// A link between two adapters.
-pub struct Detached(Box<(Config, Counters)>);
+pub struct Detached(Box<Lasting>);
 
 impl Detached {
     /// Starts the way up on `adapter`. The stations keep their addresses, and are announced.
@@ -74,37 +80,51 @@ impl Detached {
         adapter: A,
         now: Instant,
     ) -> Result<Link<A>, (Self, Error)> {
-        match Link::new(adapter, self.0.0.clone(), now) {
-            Ok(link) => Ok(Link { counters: self.0.1, ..link }),
-            Err(error) => Err((self, error)),
+        let mut lasting = self.0;
+        // Late answers to the last adapter's requests must match none of the new ones.
+        lasting.config.seed = lasting.config.seed.wrapping_add(now.total_micros() as u64);
+        match Transport::new(
+            adapter,
+            &lasting.config,
+            Fabric::destination_capacity(&lasting.config),
+        ) {
+            Ok(transport) => Ok(Link::assemble(transport, *lasting, now)),
+            Err(error) => Err((Self(lasting), error)),
         }
     }
 
     /// Traffic, and drops by reason, over all adapters so far.
     pub fn counters(&self) -> &Counters {
-        &self.0.1
+        &self.0.counters
     }
 
     /// Counts a frame that a front end dropped.
     pub fn count_drop(&mut self, reason: DropReason) {
-        self.0.1.count_drop(reason);
+        self.0.counters.count_drop(reason);
     }
 }
 
 impl<A: Adapter + Management> LinkExt<A> for Link<A> {
     fn for_replay(adapter: A, config: Config, now: Instant) -> Result<Self, Error> {
-        Self::new(adapter, Config { replaying: true, ..config }, now)
+        Self::with_policy(adapter, config, Policy::REPLAY, now)
     }
 
-    fn detach(self) -> Detached {
-        Detached(Box::new((Config { mac: Some(self.mac), ..self.config }, self.counters)))
+    fn detach(mut self) -> Detached {
+        self.stop(&LinkState::Down(DownReason::PortDown));
+        let Parts { mut cx, hosts, inbox, dhcp, policy, .. } = self.parts;
+        let unsent = cx.transport.staged_sends() + self.tokens.written.len();
+        cx.counters.count_drops(DropReason::LinkDown, unsent + inbox.len());
+        Detached(Box::new(Lasting {
+            config: self.config,
+            policy,
+            hosts,
+            dhcp,
+            counters: cx.counters,
+        }))
     }
 
     fn poll_arrivals(&mut self, now: Instant) -> Result<(), DropReason> {
-        let before = self.counters.clone();
-        self.poll(now);
-        let risen = self.counters.drops().find(|&(reason, count)| count > before.dropped(reason));
-        risen.map_or(Ok(()), |(reason, _)| Err(reason))
+        self.advance(now).dropped.map_or(Ok(()), Err)
     }
 
     fn send_offloaded(
@@ -113,7 +133,16 @@ impl<A: Adapter + Management> LinkExt<A> for Link<A> {
         offload: &Offload,
         next_piece: &mut usize,
     ) -> Result<(), SendError> {
-        Link::send_offloaded(self, frame, offload, next_piece)
+        let Parts { cx, policy, .. } = &self.parts;
+        let ahead = cx.transport.staged_sends() + cx.transport.posted_sends();
+        if ahead >= policy.send_window && self.state().is_up() {
+            return Err(SendError::Busy);
+        }
+        let result = tx::send(&mut self.parts, frame, offload, Some(next_piece));
+        if result != Err(SendError::Busy) {
+            *next_piece = 0;
+        }
+        self.after_send(result)
     }
 
     fn receive_coalesced(
@@ -121,23 +150,29 @@ impl<A: Adapter + Management> LinkExt<A> for Link<A> {
         merging: Merging,
         write: impl FnOnce(&Offload, &[&[u8]]) -> bool,
     ) -> bool {
-        Link::receive_coalesced(self, merging, write)
+        let Parts { cx, inbox, .. } = &mut self.parts;
+        let written = inbox.read_merged(cx.transport.receive_pool_mut(), merging, write);
+        if let Some((refused, false)) = written {
+            cx.counters.count_drops(DropReason::HostRefused, refused);
+        }
+        written.is_some()
     }
 
     fn count_drop(&mut self, reason: DropReason) {
-        self.counters.count_drop(reason);
+        self.parts.cx.counters.count_drop(reason);
     }
 
     fn set_router(&mut self, is_router: bool) {
-        Link::set_router(self, is_router);
+        let hosts = &mut self.parts.hosts;
+        hosts.set_router(hosts.homes()[0], is_router);
     }
 
     fn query_listeners(&mut self) {
-        Link::query_listeners(self);
+        self.parts.hosts.query(self.parts.cx.now, true);
     }
 
     fn observe(&mut self, observer: Observer) {
-        Link::observe(self, observer);
+        self.parts.cx.transport.set_observer(observer);
     }
 
     fn mac_of_address(
@@ -145,14 +180,29 @@ impl<A: Adapter + Management> LinkExt<A> for Link<A> {
         vlan: Option<u16>,
         address: LinkAddress,
     ) -> Result<MacAddress, DropReason> {
-        Link::mac_of_address(self, vlan, address)
+        let partition = self.parts.fabric.partition_for(vlan)?;
+        rx::mac_for(&mut self.parts, partition, address).ok_or(DropReason::BadSource)
     }
 
     fn open_station(&mut self, vlan: Option<u16>, mac: MacAddress) -> Result<Qpn, DropReason> {
-        Link::open_station(self, vlan, mac)
+        let partition = self.parts.fabric.partition_for(vlan)?;
+        self.parts.make_room_for_a_frame();
+        let station = self.parts.station_for(partition, mac)?;
+        Ok(self.parts.address_of(station)?.qpn)
     }
 
     fn audit(&self) -> Result<(), &'static str> {
-        Link::audit(self)
+        let Parts { cx, fabric, inbox, .. } = &self.parts;
+        let sending =
+            self.tokens.written.iter().map(|frame| &frame.slot).chain(fabric.parked_slots());
+        if !cx.transport.send_pool().accounts_for(sending) {
+            return Err("a send slot has no owner, or two");
+        }
+        let receiving = inbox.frames().chain(&self.tokens.lent).map(|frame| &frame.slot);
+        if !cx.transport.receive_pool().accounts_for(receiving) {
+            return Err("a receive slot has no owner, or two");
+        }
+        let ((queues, handles), probing) = (fabric.audit()?, usize::from(self.probe.is_running()));
+        cx.transport.audit(queues + probing, handles + probing)
     }
 }

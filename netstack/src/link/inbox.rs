@@ -1,19 +1,14 @@
 //! Frames that wait in receive slots for the Ethernet side.
 
+use alloc::collections::VecDeque;
 use core::ops::Range;
 
-use super::Link;
-use super::partitions::PartitionId;
-use crate::adapter::{Adapter, Management};
 use crate::dma::engine::PACKET;
-use crate::dma::pool::{Receiving, Slot};
+use crate::dma::pool::{Pool, Receiving, Slot};
 use crate::translate::coalesce::{MAX_HEADER, MAX_SEGMENTS, Merging, Run};
 use crate::wire::ethernet::EthernetHeader;
 use crate::wire::virtio::Offload;
-use crate::{DropReason, MacAddress};
 
-/// The most receive slots kept back for frames that the link makes up.
-const RESERVE: usize = 8;
 /// Captures and firewall rules see merged datagrams as one, so only a flood of them is merged.
 const UDP_BACKLOG: usize = 8;
 
@@ -23,26 +18,74 @@ pub struct Frame<D> {
     pub bytes: Range<usize>,
 }
 
-impl<A: Adapter + Management> Link<A> {
-    /// Lends the next Ethernet frame to `read`, straight from its pool slot. `None` if the last
-    /// [`poll`](Self::poll) left no more.
+impl<D> Frame<D> {
     #[inline]
-    pub fn receive<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        let result = read(self.frame(self.inbox.front()?));
-        self.discard(1);
+    pub fn read<'a>(&self, pool: &'a Pool<D>) -> &'a [u8] {
+        &pool.bytes(&self.slot)[self.bytes.clone()]
+    }
+}
+
+/// One front end's queue.
+pub struct Inbox(VecDeque<Frame<Receiving>>);
+
+impl Inbox {
+    pub fn new(receive_slots: usize) -> Self {
+        Self(VecDeque::with_capacity(receive_slots))
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn frames(&self) -> impl Iterator<Item = &Frame<Receiving>> {
+        self.0.iter()
+    }
+
+    /// Puts `header` before the `len` bytes at [`PACKET`], and queues the frame.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        pool: &mut Pool<Receiving>,
+        slot: Slot<Receiving>,
+        header: &EthernetHeader,
+        len: usize,
+    ) {
+        let bytes = PACKET - header.header_len()..PACKET + len;
+        header.emit(&mut pool.bytes_mut(&slot)[bytes.start..PACKET]);
+        self.0.push_back(Frame { slot, bytes });
+    }
+
+    /// The caller returns the frame's slot to the pool.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Frame<Receiving>> {
+        self.0.pop_front()
+    }
+
+    /// Lends the next frame to `read`, then frees it.
+    #[inline]
+    pub fn read<R>(
+        &mut self,
+        pool: &mut Pool<Receiving>,
+        read: impl FnOnce(&[u8]) -> R,
+    ) -> Option<R> {
+        let result = read(self.0.front()?.read(pool));
+        self.discard(pool, 1);
         Some(result)
     }
 
-    /// Lends the next frame in parts, with as many segments merged into it as have valid
-    /// checksums and follow in order. `write` returns whether the host took it.
-    pub(crate) fn receive_coalesced(
+    /// Lends the next frame in parts, with as many segments merged into it as have valid checksums
+    /// and follow in order, then frees them. Returns how many frames that was, and `write`'s result.
+    #[inline]
+    pub fn read_merged(
         &mut self,
+        pool: &mut Pool<Receiving>,
         merging: Merging,
         write: impl FnOnce(&Offload, &[&[u8]]) -> bool,
-    ) -> bool {
-        let merging = if self.inbox.len() < UDP_BACKLOG { Merging::Tcp } else { merging };
-        let mut frames = self.inbox.iter().map(|frame| self.frame(frame));
-        let Some(first) = frames.next() else { return false };
+    ) -> Option<(usize, bool)> {
+        let merging = if self.len() < UDP_BACKLOG { Merging::Tcp } else { merging };
+        let mut frames = self.0.iter().map(|frame| frame.read(pool));
+        let first = frames.next()?;
         let mut run = frames.len().checked_sub(1).and_then(|_| Run::start(first, merging));
         let second = run
             .as_mut()
@@ -62,63 +105,16 @@ impl<A: Adapter + Management> Link<A> {
                 (run.segments(), write(&offload, &parts[..=run.segments()]))
             }
         };
-        if !is_taken {
-            (0..count).for_each(|_| _ = self.counters.count_drop(DropReason::HostRefused));
-        }
-        self.discard(count);
-        true
+        self.discard(pool, count);
+        Some((count, is_taken))
     }
 
     #[inline]
-    fn frame(&self, frame: &Frame<Receiving>) -> &[u8] {
-        &self.dma.receive.bytes(&frame.slot)[frame.bytes.clone()]
-    }
-
-    #[inline]
-    pub(crate) fn take_back_lent_frame(&mut self) {
-        if let Some(frame) = self.lent.take() {
-            self.dma.receive.release(frame.slot);
-        }
-    }
-
-    #[inline]
-    fn discard(&mut self, count: usize) {
+    fn discard(&mut self, pool: &mut Pool<Receiving>, count: usize) {
         for _ in 0..count {
-            if let Some(frame) = self.inbox.pop_front() {
-                self.dma.receive.release(frame.slot);
+            if let Some(frame) = self.0.pop_front() {
+                pool.release(frame.slot);
             }
         }
-    }
-
-    /// Puts `header` before the `len` bytes at [`PACKET`], and queues the frame.
-    #[inline(always)]
-    pub(super) fn deliver(&mut self, slot: Slot<Receiving>, header: &EthernetHeader, len: usize) {
-        let bytes = PACKET - header.header_len()..PACKET + len;
-        header.emit(&mut self.dma.receive.bytes_mut(&slot)[bytes.start..PACKET]);
-        self.inbox.push_back(Frame { slot, bytes });
-    }
-
-    /// Queues a frame of the link's own making. Returns false if there is no slot for it.
-    pub(super) fn notify(
-        &mut self,
-        partition: PartitionId,
-        destination: MacAddress,
-        ether_type: u16,
-        write: impl FnOnce(&mut [u8]) -> usize,
-    ) -> bool {
-        let Some(slot) = self.dma.receive.take() else { return false };
-        let len = write(&mut self.dma.receive.bytes_mut(&slot)[PACKET..]);
-        let (source, vlan) = (self.driver_mac(), self.partition(partition).vlan);
-        self.deliver(slot, &EthernetHeader { destination, source, vlan, ether_type }, len);
-        true
-    }
-
-    /// The source of those frames.
-    pub(super) fn driver_mac(&self) -> MacAddress {
-        MacAddress::for_driver(self.mac)
-    }
-
-    pub(super) fn inbox_reserve(&self) -> usize {
-        RESERVE.min(self.dma.receive.slots().div_ceil(8))
     }
 }

@@ -1,6 +1,7 @@
 //! Bounded tables that allocate only when they are made.
 
 use alloc::vec::Vec;
+use core::fmt;
 use core::hash::{BuildHasher, Hash};
 use core::marker::PhantomData;
 use core::num::NonZeroU32;
@@ -9,47 +10,60 @@ use core::ops::{Deref, Index, IndexMut};
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
-/// Names an entry until it is removed. Whoever removes an entry first clears the ids that name it.
-pub struct Id<V>(NonZeroU32, PhantomData<fn() -> V>);
+/// Names one entry of a table. A later entry in the same place has another generation.
+pub struct Id<T> {
+    index: u32,
+    generation: NonZeroU32,
+    tag: PhantomData<fn() -> T>,
+}
 
-impl<V> Id<V> {
-    fn new(index: usize) -> Self {
-        Self(NonZeroU32::MIN.saturating_add(index as u32), PhantomData)
-    }
-
+impl<T> Id<T> {
+    /// The entry's place, which is below the table's capacity.
     #[inline(always)]
-    fn index(self) -> usize {
-        self.0.get() as usize - 1
+    pub fn index(self) -> usize {
+        self.index as usize
     }
 }
 
-impl<V> Clone for Id<V> {
+impl<T> Clone for Id<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<V> Copy for Id<V> {}
+impl<T> Copy for Id<T> {}
 
-impl<V> PartialEq for Id<V> {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
+impl<T> fmt::Debug for Id<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}v{}", self.index, self.generation)
     }
 }
 
-/// Entries found by [`Id`].
-pub struct Slab<V> {
-    entries: Vec<Option<V>>,
-    vacant: Vec<Id<V>>,
+impl<T> PartialEq for Id<T> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.index, self.generation) == (other.index, other.generation)
+    }
+}
+
+struct Entry<V> {
+    generation: NonZeroU32,
+    value: Option<V>,
+}
+
+/// Entries found by [`Id`]. `T` tells its ids from those of other tables.
+pub struct Slab<V, T = V> {
+    entries: Vec<Entry<V>>,
+    vacant: Vec<u32>,
     capacity: usize,
     /// Where the search for a victim goes on.
     hand: usize,
+    tag: PhantomData<fn() -> T>,
 }
 
-impl<V> Slab<V> {
+impl<V, T> Slab<V, T> {
     pub fn new(capacity: usize) -> Self {
         let (entries, vacant) = (Vec::with_capacity(capacity), Vec::with_capacity(capacity));
-        Self { entries, vacant, capacity, hand: 0 }
+        Self { entries, vacant, capacity, hand: 0, tag: PhantomData }
     }
 
     pub fn len(&self) -> usize {
@@ -61,62 +75,83 @@ impl<V> Slab<V> {
         self.capacity - self.len()
     }
 
-    pub fn insert(&mut self, value: V) -> Option<Id<V>> {
+    #[inline(always)]
+    fn id_at(&self, index: usize) -> Id<T> {
+        Id { index: index as u32, generation: self.entries[index].generation, tag: PhantomData }
+    }
+
+    #[inline(always)]
+    fn value_at(&self, index: u32) -> &V {
+        self.entries[index as usize].value.as_ref().expect("a live id")
+    }
+
+    pub fn insert(&mut self, value: V) -> Option<Id<T>> {
         if self.room() == 0 {
             return None;
         }
-        let id = self.vacant.pop().unwrap_or_else(|| {
-            self.entries.push(None);
-            Id::new(self.entries.len() - 1)
-        });
-        self.entries[id.index()] = Some(value);
-        Some(id)
+        let index = self.vacant.pop().map_or(self.entries.len(), |index| index as usize);
+        match self.entries.get_mut(index) {
+            Some(entry) => entry.value = Some(value),
+            None => self.entries.push(Entry { generation: NonZeroU32::MIN, value: Some(value) }),
+        }
+        Some(self.id_at(index))
     }
 
-    /// For an id that may have outlived its entry: this may be nothing, or another entry.
+    /// For an id that may have outlived its entry. Indexing is for ids that are known to be live.
     #[inline(always)]
-    pub fn get(&self, id: Id<V>) -> Option<&V> {
-        self.entries.get(id.index())?.as_ref()
+    pub fn get(&self, id: Id<T>) -> Option<&V> {
+        let entry = self.entries.get(id.index())?;
+        entry.value.as_ref().filter(|_| entry.generation == id.generation)
     }
 
-    pub fn remove(&mut self, id: Id<V>) -> V {
-        self.vacant.push(id);
-        self.entries[id.index()].take().expect("a live id")
+    pub fn remove(&mut self, id: Id<T>) -> V {
+        let entry = &mut self.entries[id.index()];
+        let value = entry.value.take_if(|_| entry.generation == id.generation).expect("a live id");
+        entry.generation = entry.generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
+        self.vacant.push(id.index);
+        value
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Id<T>, &V)> {
+        let entries = self.entries.iter().enumerate();
+        entries.filter_map(|(index, entry)| Some((self.id_at(index), entry.value.as_ref()?)))
     }
 
     pub fn values(&self) -> impl Iterator<Item = &V> {
-        self.entries.iter().flatten()
+        self.iter().map(|(_, value)| value)
     }
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
-        self.entries.iter_mut().flatten()
+        self.entries.iter_mut().filter_map(|entry| entry.value.as_mut())
     }
 
     /// The next entry, going round, that `is_spare` accepts. Each is offered up to twice, so the
     /// closure can give a second chance.
-    pub fn victim(&mut self, mut is_spare: impl FnMut(&mut V) -> bool) -> Option<Id<V>> {
+    pub fn victim(&mut self, mut is_spare: impl FnMut(&mut V) -> bool) -> Option<Id<T>> {
         let len = self.entries.len();
         (0..2 * len).find_map(|_| {
             self.hand = (self.hand + 1) % len;
-            let spare = self.entries[self.hand].as_mut().is_some_and(&mut is_spare);
-            spare.then_some(Id::new(self.hand))
+            let spare = self.entries[self.hand].value.as_mut().is_some_and(&mut is_spare);
+            spare.then(|| self.id_at(self.hand))
         })
     }
 }
 
-impl<V> Index<Id<V>> for Slab<V> {
+impl<V, T> Index<Id<T>> for Slab<V, T> {
     type Output = V;
 
-    #[inline]
-    fn index(&self, id: Id<V>) -> &V {
-        self.entries[id.index()].as_ref().expect("a live id")
+    #[inline(always)]
+    fn index(&self, id: Id<T>) -> &V {
+        debug_assert!(self.get(id).is_some());
+        self.value_at(id.index)
     }
 }
 
-impl<V> IndexMut<Id<V>> for Slab<V> {
-    #[inline]
-    fn index_mut(&mut self, id: Id<V>) -> &mut V {
-        self.entries[id.index()].as_mut().expect("a live id")
+impl<V, T> IndexMut<Id<T>> for Slab<V, T> {
+    #[inline(always)]
+    fn index_mut(&mut self, id: Id<T>) -> &mut V {
+        debug_assert!(self.get(id).is_some());
+        self.entries[id.index()].value.as_mut().expect("a live id")
     }
 }
 
@@ -125,11 +160,10 @@ impl<V> IndexMut<Id<V>> for Slab<V> {
 pub struct Cursor(usize);
 
 impl Cursor {
-    pub fn next<V>(&mut self, slab: &Slab<V>, wanted: impl Fn(&V) -> bool) -> Option<Id<V>> {
-        let rest = slab.entries.get(self.0..)?;
-        let index = self.0 + rest.iter().position(|entry| entry.as_ref().is_some_and(&wanted))?;
-        self.0 = index + 1;
-        Some(Id::new(index))
+    pub fn next<V, T>(&mut self, slab: &Slab<V, T>, wanted: impl Fn(&V) -> bool) -> Option<Id<T>> {
+        let mut rest = slab.entries.get(self.0..)?.iter();
+        self.0 += rest.position(|entry| entry.value.as_ref().is_some_and(&wanted))? + 1;
+        Some(slab.id_at(self.0 - 1))
     }
 }
 
@@ -140,67 +174,72 @@ pub trait Keyed {
     fn key(&self) -> Self::Key;
 }
 
-/// Finds a slab's entries by a key that each holds. It stores only their ids, so that it stays in
-/// the processor's cache with thousands of entries.
-pub struct Lookup<V> {
-    ids: HashTable<Id<V>>,
+/// Finds a slab's entries by a key that each holds. It stores only their places, so that it stays
+/// in the processor's cache with thousands of entries.
+pub struct Lookup {
+    indexes: HashTable<u32>,
     hasher: FixedState,
 }
 
-impl<V> Lookup<V> {
+impl Lookup {
     /// At half load or less, hashbrown clears its tombstones in place and never reallocates.
     pub fn new(capacity: usize, seed: u64) -> Self {
-        Self {
-            ids: HashTable::with_capacity(2 * (capacity + 1)),
-            hasher: FixedState::with_seed(seed),
-        }
+        let indexes = HashTable::with_capacity(2 * (capacity + 1));
+        Self { indexes, hasher: FixedState::with_seed(seed) }
     }
 
     #[inline(always)]
-    pub fn find<K: Hash + Eq>(&self, key: &K, key_of: impl Fn(Id<V>) -> K) -> Option<Id<V>> {
-        self.ids.find(self.hasher.hash_one(key), |&id| key_of(id) == *key).copied()
+    pub fn find<V, T, K: Hash + Eq>(
+        &self,
+        slab: &Slab<V, T>,
+        key: &K,
+        key_of: impl Fn(&V) -> K,
+    ) -> Option<Id<T>> {
+        let has_key = |&index: &u32| key_of(slab.value_at(index)) == *key;
+        Some(slab.id_at(*self.indexes.find(self.hasher.hash_one(key), has_key)? as usize))
     }
 
-    /// No listed entry has the same key.
-    pub fn insert<K: Hash>(&mut self, id: Id<V>, key_of: impl Fn(Id<V>) -> K) {
-        let hash = |&id: &Id<V>| self.hasher.hash_one(key_of(id));
-        self.ids.insert_unique(hash(&id), id, hash);
+    /// No listed entry may have the same key.
+    pub fn insert<V, T, K: Hash>(&mut self, slab: &Slab<V, T>, id: Id<T>, key_of: fn(&V) -> K) {
+        let hash = |&index: &u32| self.hasher.hash_one(key_of(slab.value_at(index)));
+        self.indexes.insert_unique(hash(&id.index), id.index, hash);
     }
 
-    pub fn remove<K: Hash>(&mut self, id: Id<V>, key: &K) {
-        if let Ok(entry) = self.ids.find_entry(self.hasher.hash_one(key), |&other| other == id) {
+    pub fn remove<T>(&mut self, id: Id<T>, key: &impl Hash) {
+        let is_it = |&index: &u32| index == id.index;
+        if let Ok(entry) = self.indexes.find_entry(self.hasher.hash_one(key), is_it) {
             entry.remove();
         }
     }
 }
 
-/// A [`Slab`] whose entries are also found by key.
-pub struct Table<V> {
-    slab: Slab<V>,
-    lookup: Lookup<V>,
+/// Entries found by [`Id`] or by key.
+pub struct Table<V, T = V> {
+    slab: Slab<V, T>,
+    lookup: Lookup,
 }
 
-impl<V: Keyed> Table<V> {
+impl<V: Keyed, T> Table<V, T> {
     pub fn new(capacity: usize, seed: u64) -> Self {
         Self { slab: Slab::new(capacity), lookup: Lookup::new(capacity, seed) }
     }
 
     #[inline(always)]
-    pub fn find(&self, key: V::Key) -> Option<Id<V>> {
-        self.lookup.find(&key, |id| self.slab[id].key())
+    pub fn find(&self, key: V::Key) -> Option<Id<T>> {
+        self.lookup.find(&self.slab, &key, V::key)
     }
 
     /// `None` if the table is full or has the key already.
-    pub fn insert(&mut self, value: V) -> Option<Id<V>> {
+    pub fn insert(&mut self, value: V) -> Option<Id<T>> {
         if self.find(value.key()).is_some() {
             return None;
         }
         let id = self.slab.insert(value)?;
-        self.lookup.insert(id, |id| self.slab[id].key());
+        self.lookup.insert(&self.slab, id, V::key);
         Some(id)
     }
 
-    pub fn remove(&mut self, id: Id<V>) -> V {
+    pub fn remove(&mut self, id: Id<T>) -> V {
         let value = self.slab.remove(id);
         self.lookup.remove(id, &value.key());
         value
@@ -210,31 +249,31 @@ impl<V: Keyed> Table<V> {
         self.slab.values_mut()
     }
 
-    pub fn victim(&mut self, is_spare: impl FnMut(&mut V) -> bool) -> Option<Id<V>> {
+    pub fn victim(&mut self, is_spare: impl FnMut(&mut V) -> bool) -> Option<Id<T>> {
         self.slab.victim(is_spare)
     }
 }
 
-impl<V> Deref for Table<V> {
-    type Target = Slab<V>;
+impl<V, T> Deref for Table<V, T> {
+    type Target = Slab<V, T>;
 
-    fn deref(&self) -> &Slab<V> {
+    fn deref(&self) -> &Slab<V, T> {
         &self.slab
     }
 }
 
-impl<V> Index<Id<V>> for Table<V> {
+impl<V, T> Index<Id<T>> for Table<V, T> {
     type Output = V;
 
-    #[inline]
-    fn index(&self, id: Id<V>) -> &V {
+    #[inline(always)]
+    fn index(&self, id: Id<T>) -> &V {
         &self.slab[id]
     }
 }
 
-impl<V> IndexMut<Id<V>> for Table<V> {
-    #[inline]
-    fn index_mut(&mut self, id: Id<V>) -> &mut V {
+impl<V, T> IndexMut<Id<T>> for Table<V, T> {
+    #[inline(always)]
+    fn index_mut(&mut self, id: Id<T>) -> &mut V {
         &mut self.slab[id]
     }
 }
@@ -253,8 +292,8 @@ mod tests {
 
     #[test]
     fn churn_neither_overfills_nor_reallocates_a_table() {
-        let mut table = Table::new(100, 7);
-        let allocated = table.lookup.ids.allocation_size();
+        let mut table = Table::<u32>::new(100, 7);
+        let allocated = table.lookup.indexes.allocation_size();
         for key in 0..100_000 {
             if table.room() == 0 {
                 assert!(table.insert(key).is_none());
@@ -264,7 +303,17 @@ mod tests {
             let id = table.insert(key).unwrap();
             assert!(table.find(key) == Some(id));
         }
-        assert_eq!((table.len(), table.lookup.ids.len()), (100, 100));
-        assert_eq!(table.lookup.ids.allocation_size(), allocated);
+        assert_eq!((table.len(), table.lookup.indexes.len()), (100, 100));
+        assert_eq!(table.lookup.indexes.allocation_size(), allocated);
+    }
+
+    #[test]
+    fn an_id_does_not_name_the_next_entry_in_its_place() {
+        let mut slab = Slab::<char>::new(1);
+        let old = slab.insert('a').unwrap();
+        slab.remove(old);
+        let new = slab.insert('b').unwrap();
+        assert_eq!(old.index(), new.index());
+        assert_eq!((slab.get(old), slab.get(new)), (None, Some(&'b')));
     }
 }

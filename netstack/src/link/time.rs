@@ -2,6 +2,8 @@
 
 use smoltcp::time::{Duration, Instant};
 
+use super::table::{Cursor, Id, Slab};
+
 /// A moment at which something is due, or none.
 #[derive(Clone, Copy, Default)]
 pub struct Timer(Option<Instant>);
@@ -18,33 +20,41 @@ impl Timer {
         self.0.take_if(|due| *due <= now).is_some()
     }
 
+    #[inline]
+    pub fn is_due(self, now: Instant) -> bool {
+        self.0.is_some_and(|due| due <= now)
+    }
+
     pub fn due(self) -> Option<Instant> {
         self.0
     }
 }
 
-/// Each stands for the earliest of many deadlines, which are found again when it fires.
+/// A timer for the earliest deadline in a table. When it fires, the table is walked one entry at a
+/// time, and the caller sets it again for each entry that still waits.
 #[derive(Default)]
-pub struct Timers {
-    /// Rereads the port while something is amiss, since not every change has an event.
-    pub port: Timer,
-    /// Ends a round of the DMA probe.
-    pub probe: Timer,
-    /// Retries and renews joins, and expires listeners.
-    pub groups: Timer,
-    /// Asks the Ethernet side which groups it listens to.
-    pub query: Timer,
-    /// Probes and removes idle stations.
-    pub stations: Timer,
-    /// Confirms and announces addresses.
-    pub addresses: Timer,
+pub struct Sweep {
+    pub timer: Timer,
+    cursor: Option<Cursor>,
 }
 
-impl Timers {
-    pub fn earliest(&self) -> Option<Instant> {
-        let Self { port, probe, groups, query, stations, addresses } = self;
-        [port, probe, groups, query, stations, addresses].iter().filter_map(|timer| timer.0).min()
+impl Sweep {
+    pub fn next<V, T>(
+        &mut self,
+        now: Instant,
+        slab: &Slab<V, T>,
+        wanted: impl Fn(&V) -> bool,
+    ) -> Option<Id<T>> {
+        let mut cursor =
+            self.cursor.take().or_else(|| self.timer.fire(now).then(Cursor::default))?;
+        let id = cursor.next(slab, wanted)?;
+        self.cursor = Some(cursor);
+        Some(id)
     }
+}
+
+pub fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
+    deadlines.into_iter().flatten().min()
 }
 
 /// Spreads delays, so that the nodes of a subnet do not retry in step.

@@ -44,7 +44,7 @@ pub fn check(payload: &[u8]) -> Result<(), Damage> {
     (0..payload.len()).find(differs).map_or(Ok(()), |position| Err(Damage::Differs { position }))
 }
 
-const USE_RAM: &str = "put the pools in ordinary RAM that the adapter can address (--pool-memory heap), \
+const USE_RAM: &str = "put the pools in ordinary RAM that the adapter can address, such as the heap, \
                        and check the IOMMU's faults in the kernel's log";
 
 pub fn damaged(slot: usize, damage: &Damage) -> Error {

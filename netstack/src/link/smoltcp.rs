@@ -6,12 +6,17 @@ use core::fmt;
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::time::Instant;
 
+use super::Link;
+use super::ids::PartitionId;
+use super::inbox::Frame;
+use super::parts::Parts;
+use super::transport::Context;
 use crate::adapter::{Adapter, Management};
 use crate::dma::engine::PACKET;
-use crate::dma::pool::{Pool, Sending};
-use crate::link::Frame;
-use crate::wire::ethernet::EthernetHeader;
-use crate::{Counters, DropReason, Link};
+use crate::dma::pool::{Pool, Receiving, Sending};
+use crate::wire::arp::{self, Arp};
+use crate::wire::ethernet::{EthernetHeader, ether_type};
+use crate::{Counters, DropReason, MacAddress};
 
 /// Where smoltcp writes its frame, so that the packet lands where it is sent from.
 const FRAME: usize = PACKET - EthernetHeader::LEN;
@@ -30,13 +35,6 @@ pub struct TxToken<'a> {
 impl fmt::Debug for TxToken<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("TxToken").finish_non_exhaustive()
-    }
-}
-
-impl<A: Adapter + Management> fmt::Debug for Link<A> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut link = f.debug_struct("Link");
-        link.field("mac", &self.mac()).field("state", self.state()).finish_non_exhaustive()
     }
 }
 
@@ -61,13 +59,6 @@ impl phy::TxToken for TxToken<'_> {
     }
 }
 
-impl<A: Adapter + Management> Link<A> {
-    /// Whether the link is up and has a free send slot.
-    pub fn can_send(&self) -> bool {
-        self.dma.send.free_slots() > 0 && self.state().is_up()
-    }
-}
-
 /// Polling the smoltcp interface polls the link too. What smoltcp sends last leaves with the next
 /// poll or [`Link::flush`], and until then [`Link::deadline`] is now.
 ///
@@ -88,34 +79,33 @@ impl<A: Adapter + Management> phy::Device for Link<A> {
         A: 'a;
 
     fn receive(&mut self, now: Instant) -> Option<(RxToken<'_>, TxToken<'_>)> {
-        self.note_smoltcp_poll(now);
+        self.parts.ticker.smoltcp_polled(now);
         self.take_back_lent_frame();
-        self.drain_outbox();
-        if self.inbox.is_empty() || self.dma.send.free_slots() == 0 {
+        self.send_written_frames();
+        if self.parts.inbox.len() == 0 || self.parts.cx.transport.send_pool().free_slots() == 0 {
             self.poll(now);
         }
         // With no slot for an answer, the frame waits.
-        self.inbox.front().filter(|_| self.dma.send.free_slots() > 0)?;
-        let frame = self.inbox.pop_front()?;
-        let is_for_a_group = self.dma.receive.bytes(&frame.slot)[frame.bytes.start] & 1 != 0;
-        if is_for_a_group {
-            self.prepare_for_smoltcp(&frame.slot, frame.bytes.clone(), now);
+        let has_slot = self.parts.cx.transport.send_pool().free_slots() > 0;
+        let frame = self.tokens.lent.insert(has_slot.then(|| self.parts.inbox.pop())??);
+        if frame.read(self.parts.cx.transport.receive_pool())[0] & 1 != 0 {
+            prepare_group_frame(&mut self.parts, frame, now);
         }
-        let frame = self.lent.insert(frame);
-        let bytes = &self.dma.receive.bytes(&frame.slot)[frame.bytes.clone()];
-        let (pool, outbox) = (&mut self.dma.send, &mut self.outbox);
-        Some((RxToken(bytes), TxToken { pool, outbox, counters: &mut self.counters }))
+        let Context { transport, counters, .. } = &mut self.parts.cx;
+        let ((pool, receive), outbox) = (transport.pools_mut(), &mut self.tokens.written);
+        Some((RxToken(frame.read(receive)), TxToken { pool, outbox, counters }))
     }
 
     fn transmit(&mut self, now: Instant) -> Option<TxToken<'_>> {
-        self.drain_outbox();
-        if self.dma.send.free_slots() == 0 {
+        self.send_written_frames();
+        if self.parts.cx.transport.send_pool().free_slots() == 0 {
             self.poll(now);
         }
         // Without carrier, packets stay in their sockets instead of being dropped here.
         let is_ready = self.can_send();
-        let (pool, outbox) = (&mut self.dma.send, &mut self.outbox);
-        is_ready.then_some(TxToken { pool, outbox, counters: &mut self.counters })
+        let Context { transport, counters, .. } = &mut self.parts.cx;
+        let (pool, outbox) = (transport.send_pool_mut(), &mut self.tokens.written);
+        is_ready.then_some(TxToken { pool, outbox, counters })
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
@@ -123,5 +113,25 @@ impl<A: Adapter + Management> phy::Device for Link<A> {
         capabilities.medium = Medium::Ethernet;
         capabilities.max_transmission_unit = EthernetHeader::LEN + self.mtu();
         capabilities
+    }
+}
+
+/// Looks at a multicast or broadcast frame before smoltcp does.
+fn prepare_group_frame(parts: &mut Parts<impl Adapter>, frame: &Frame<Receiving>, now: Instant) {
+    let Parts { cx, hosts, ticker, .. } = parts;
+    let bytes = &mut cx.transport.receive_pool_mut().bytes_mut(&frame.slot)[frame.bytes.clone()];
+    let Ok((header, header_len)) = EthernetHeader::parse(bytes) else { return };
+    if header.source == hosts.driver_mac() {
+        ticker.expect_reports(now);
+    } else if (header.ether_type, header.vlan) == (ether_type::ARP, None)
+        && let Ok(heard) = Arp::<MacAddress>::parse(&bytes[header_len..])
+        && heard.sender_ip == heard.target_ip
+        && !hosts.has_address(PartitionId::UNTAGGED, heard.sender_ip.into())
+        && let Some(target_ip) = hosts.own_ipv4_address()
+    {
+        // smoltcp learns only from ARP packets for its own address, so it would send to a restarted
+        // peer's old queue pair for a minute. The peer's announcement is therefore made a reply.
+        let reply = Arp { operation: arp::REPLY, target: hosts.mac(), target_ip, ..heard };
+        reply.emit(&mut bytes[header_len..]);
     }
 }

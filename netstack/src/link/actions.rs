@@ -1,0 +1,46 @@
+//! Carries out what the hosts want sent.
+
+use core::net::IpAddr;
+
+use super::hosts::{Action, Conditions};
+use super::ids::StationId;
+use super::parts::Parts;
+use super::{messages, tx};
+use crate::adapter::Adapter;
+use crate::translate::icmp;
+use crate::wire::ethernet::ether_type;
+
+#[cold]
+pub fn run(parts: &mut Parts<impl Adapter>) {
+    loop {
+        let conditions = Conditions {
+            now: parts.cx.now,
+            is_up: &|partition| parts.fabric.is_up(partition),
+            can_send: parts.cx.transport.send_pool().free_slots() > 0,
+            can_deliver: parts.cx.transport.receive_pool().free_slots() > 0,
+        };
+        match parts.hosts.poll_action(&conditions) {
+            Some(Action::Ask(station, ip)) => messages::ask_station(parts, station, ip),
+            Some(Action::Announce(station, ip)) => announce(parts, station, ip),
+            Some(Action::Query { partition, source, destination }) => {
+                messages::query(parts, partition, source, destination);
+            }
+            Some(Action::Listen(partition, ip)) => parts.listen_for_solicitations(partition, ip),
+            Some(Action::Remove(station)) => parts.remove_station(station),
+            None => return,
+        }
+    }
+}
+
+/// A gratuitous ARP (RFC 5227 §2.3) or an unsolicited advertisement (RFC 4861 §7.2.6).
+fn announce(parts: &mut Parts<impl Adapter>, station: StationId, ip: IpAddr) {
+    let ((_, mac), is_router) = (parts.hosts.identity(station), parts.hosts.is_router(station));
+    match ip {
+        IpAddr::V4(ip) => tx::send_own(parts, station, ether_type::ARP, |out| {
+            messages::arp_request(mac, ip, ip).emit(out)
+        }),
+        IpAddr::V6(ip) => tx::send_own(parts, station, ether_type::IPV6, |out| {
+            icmp::unsolicited_advertisement(out, ip, mac, is_router)
+        }),
+    }
+}

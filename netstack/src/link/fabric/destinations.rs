@@ -1,0 +1,502 @@
+//! Destinations: the path to each GID, a peer's or a group's, and the packets parked until the
+//! subnet administrator has given it.
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use core::ops::Range;
+
+use smoltcp::time::{Duration, Instant};
+
+use super::resolution::PathState;
+use super::sa::{self, Priority, Question, REFUSALS_TOLERATED, Request};
+use crate::adapter::{Adapter, Path};
+use crate::dma::pool::{Sending, Slot};
+use crate::link::ids::{DestinationId, DestinationTag, PartitionId};
+use crate::link::table::{Cursor, Keyed, Table};
+use crate::link::time::{Jitter, earliest};
+use crate::link::transport::{Context, HandleId, QueueId};
+use crate::report::Resolution;
+use crate::wire::datagram::{Envelope, Grh};
+use crate::wire::mad::Status;
+use crate::{Config, DropReason, Gid, Lid, PKey, Qpn};
+
+/// Long enough for two lost requests.
+const PARKING_TIME: Duration = Duration::from_secs(4);
+/// Enough for the fragments of the largest IP packet.
+const PARKED_A_DESTINATION: usize = 64;
+const LONGEST_PATH_RETRY: Duration = Duration::from_secs(4);
+const LONGEST_WAIT: Duration = Duration::from_secs(4);
+
+/// The queue pair or group that a datagram is for.
+#[derive(Clone, Copy)]
+pub struct Recipient {
+    pub destination: DestinationId,
+    pub qpn: Qpn,
+    /// The destination's address handle, if that is known to be current.
+    pub shortcut: Option<HandleId>,
+}
+
+/// A finished IPoIB payload in a send slot.
+pub struct Datagram {
+    pub slot: Slot<Sending>,
+    pub bytes: Range<usize>,
+    pub queue: QueueId,
+    pub to: Recipient,
+}
+
+struct Destination {
+    partition: PartitionId,
+    gid: Gid,
+    state: PathState,
+    /// Made for the first send along the present path.
+    handle: Option<HandleId>,
+    /// The peers at this GID, or its group. The destination goes with the last.
+    users: u32,
+    parked: u16,
+    /// Whether the client has a request for it, queued or sent.
+    is_asking: bool,
+    timeouts: u8,
+    refusals: u8,
+    /// No packet starts a request before this.
+    quiet_until: Instant,
+}
+
+impl Destination {
+    fn new(partition: PartitionId, gid: Gid, users: u32, now: Instant) -> Self {
+        Self {
+            partition,
+            gid,
+            state: PathState::Unknown,
+            handle: None,
+            users,
+            parked: 0,
+            is_asking: false,
+            timeouts: 0,
+            refusals: 0,
+            quiet_until: now,
+        }
+    }
+
+    fn drop_reason(&self) -> Option<DropReason> {
+        match self.state {
+            PathState::Refused(_) if !self.gid.is_multicast() => Some(DropReason::NoPath),
+            PathState::Refused(Resolution::NoListener) => Some(DropReason::NoListener),
+            PathState::Refused(_) => Some(DropReason::JoinFailed),
+            _ => None,
+        }
+    }
+}
+
+impl Keyed for Destination {
+    type Key = (PartitionId, Gid);
+
+    fn key(&self) -> Self::Key {
+        (self.partition, self.gid)
+    }
+}
+
+pub struct Destinations {
+    table: Table<Destination, DestinationTag>,
+    /// Oldest first, with the time at which each is dropped. Each holds its queue pair open.
+    parked: VecDeque<(Datagram, Instant)>,
+    /// Half the send pool, so that ARP and traffic to other peers always get slots.
+    parking_space: usize,
+    /// By partition, for the observer.
+    pkeys: Box<[PKey]>,
+    sa: sa::Client,
+    jitter: Jitter,
+}
+
+impl Destinations {
+    pub fn new(capacity: usize, config: &Config, seed: u64, now: Instant) -> Self {
+        let parking_space = config.send_slots / 2;
+        Self {
+            table: Table::new(capacity, seed),
+            parked: VecDeque::with_capacity(parking_space),
+            parking_space,
+            pkeys: alloc::vec![PKey::DEFAULT; config.partitions()].into(),
+            sa: sa::Client::new(capacity, seed, now),
+            jitter: Jitter::new(seed),
+        }
+    }
+
+    pub fn find(&self, partition: PartitionId, gid: Gid) -> Option<DestinationId> {
+        self.table.find((partition, gid))
+    }
+
+    /// Finds a destination or adds it. It stays until [`Self::release`].
+    pub fn acquire(
+        &mut self,
+        partition: PartitionId,
+        gid: Gid,
+        now: Instant,
+    ) -> Option<DestinationId> {
+        let known = self.find(partition, gid);
+        let id = known.or_else(|| self.table.insert(Destination::new(partition, gid, 0, now)))?;
+        self.table[id].users += 1;
+        Some(id)
+    }
+
+    pub fn release(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId) {
+        self.table[id].users -= 1;
+        if self.table[id].users == 0 {
+            if self.table[id].is_asking {
+                self.sa.cancel(|other| other == id);
+            }
+            self.end_parking(cx, id, Some(DropReason::ParkingFull));
+            self.set_state(cx, id, PathState::Unknown);
+            self.table.remove(id);
+        }
+    }
+
+    pub fn key(&self, id: DestinationId) -> (PartitionId, Gid) {
+        self.table[id].key()
+    }
+
+    pub fn path(&self, id: DestinationId) -> Option<Path> {
+        self.table[id].state.path()
+    }
+
+    pub fn resolution(&self, id: DestinationId) -> Resolution {
+        self.table[id].state.report(self.table[id].is_asking)
+    }
+
+    pub fn is_asking(&self, id: DestinationId) -> bool {
+        self.table[id].is_asking
+    }
+
+    pub fn is_refused(&self, id: DestinationId) -> bool {
+        matches!(self.table[id].state, PathState::Refused(_))
+    }
+
+    pub fn has_parked(&self, id: DestinationId) -> bool {
+        self.table[id].parked > 0
+    }
+
+    /// How many requests in a row have timed out.
+    pub fn timeouts(&self, id: DestinationId) -> u8 {
+        self.table[id].timeouts
+    }
+
+    /// How many requests in a row have been refused.
+    pub fn refusals(&self, id: DestinationId) -> u8 {
+        self.table[id].refusals
+    }
+
+    pub fn set_refusals(&mut self, id: DestinationId, refusals: u8) {
+        self.table[id].refusals = refusals;
+    }
+
+    pub fn set_pkey(&mut self, partition: PartitionId, pkey: PKey) {
+        self.pkeys[partition.index()] = pkey;
+    }
+
+    pub fn sa(&self) -> &sa::Client {
+        &self.sa
+    }
+
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        earliest([self.sa.deadline(now), self.parked.front().map(|&(_, deadline)| deadline)])
+    }
+
+    /// Every transition passes through here, which keeps the address handle in step with the path.
+    fn set_state(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId, state: PathState) {
+        let destination = &mut self.table[id];
+        let has_moved = core::mem::replace(&mut destination.state, state).path() != state.path();
+        match destination.handle {
+            Some(handle) if has_moved => {
+                destination.handle = None;
+                cx.transport.disown_handle(handle);
+            }
+            Some(handle) => cx.transport.set_current(handle, state.is_confirmed()),
+            None => {}
+        }
+    }
+
+    /// The handle that a peer may cache. The transport says how long it stays current.
+    pub fn shortcut(&self, id: DestinationId) -> Option<HandleId> {
+        self.table[id].handle.filter(|_| self.table[id].state.is_confirmed())
+    }
+
+    /// Stages a datagram, parks it, or frees its slot. The caller counts a drop.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        datagram: Datagram,
+    ) -> Result<(), DropReason> {
+        let Some(handle) = datagram.to.shortcut else { return self.send_or_park(cx, datagram) };
+        self.stage(cx, datagram, handle);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn send_or_park(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        datagram: Datagram,
+    ) -> Result<(), DropReason> {
+        let id = datagram.to.destination;
+        let Destination { state, quiet_until, .. } = self.table[id];
+        if !state.is_confirmed() && cx.now >= quiet_until {
+            self.ask(id, if state.is_usable() { Priority::Paced } else { Priority::Urgent });
+        }
+        if state.is_usable() {
+            return self.send_now(cx, datagram);
+        }
+        let destination = &mut self.table[id];
+        let share = PARKED_A_DESTINATION.min(self.parking_space.div_ceil(2));
+        let is_full =
+            self.parked.len() >= self.parking_space || usize::from(destination.parked) >= share;
+        let refusal = destination.drop_reason();
+        if is_full || (refusal.is_some() && !destination.is_asking) {
+            cx.transport.send_pool_mut().release(datagram.slot);
+            return Err(refusal.unwrap_or(DropReason::ParkingFull));
+        }
+        destination.parked += 1;
+        cx.transport.hold_queue(datagram.queue);
+        self.parked.push_back((datagram, cx.now + PARKING_TIME));
+        Ok(())
+    }
+
+    fn send_now(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        datagram: Datagram,
+    ) -> Result<(), DropReason> {
+        let id = datagram.to.destination;
+        let Some(handle) = self.table[id].handle.or_else(|| self.create_handle(cx, id)) else {
+            cx.transport.send_pool_mut().release(datagram.slot);
+            return Err(DropReason::NoAddressHandle);
+        };
+        self.stage(cx, datagram, handle);
+        Ok(())
+    }
+
+    fn create_handle(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: DestinationId,
+    ) -> Option<HandleId> {
+        let (path, transport) = (self.path(id)?, &mut cx.transport);
+        let handle = transport.create_handle(&path).ok().or_else(|| {
+            // The adapter has run out, so a destination with nothing in flight gives up its own.
+            let victim =
+                self.table.victim(|it| it.handle.is_some_and(|id| transport.is_idle(id)))?;
+            transport.disown_handle(self.table[victim].handle.take()?);
+            transport.create_handle(&path).ok()
+        })?;
+        transport.set_current(handle, self.table[id].state.is_confirmed());
+        self.table[id].handle = Some(handle);
+        Some(handle)
+    }
+
+    #[inline(always)]
+    fn stage(&self, cx: &mut Context<impl Adapter>, datagram: Datagram, handle: HandleId) {
+        let Datagram { slot, bytes, queue, to } = datagram;
+        if cx.transport.is_observed() {
+            let envelope = self.envelope(cx, queue, to.destination, to.qpn);
+            cx.transport.observe(&envelope, |pool, _| &pool.bytes(&slot)[bytes.clone()]);
+        }
+        cx.transport.stage(slot, bytes, (queue, handle, to.qpn));
+    }
+
+    #[cold]
+    fn envelope(
+        &self,
+        cx: &Context<impl Adapter>,
+        queue: QueueId,
+        id: DestinationId,
+        destination_qpn: Qpn,
+    ) -> Envelope {
+        let (path, port) = (self.path(id).unwrap_or_default(), cx.transport.port());
+        Envelope {
+            source_lid: port.lid,
+            source_qpn: cx.transport.qpn(queue),
+            destination_lid: path.lid,
+            destination_qpn,
+            service_level: path.service_level,
+            pkey: self.pkeys[self.table[id].partition.index()],
+            qkey: cx.transport.qkey(queue),
+            grh: path.is_global.then_some(Grh { source: port.gid, route: path.route }),
+        }
+    }
+
+    /// Takes a destination's packets out of parking, in order: to drop them for a reason, or else
+    /// to send them.
+    fn end_parking(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: DestinationId,
+        drop: Option<DropReason>,
+    ) {
+        if core::mem::take(&mut self.table[id].parked) == 0 {
+            return;
+        }
+        for _ in 0..self.parked.len() {
+            match self.parked.pop_front() {
+                Some((datagram, _)) if datagram.to.destination == id => {
+                    self.unpark(cx, datagram, drop);
+                }
+                other => self.parked.extend(other),
+            }
+        }
+    }
+
+    fn unpark(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        datagram: Datagram,
+        drop: Option<DropReason>,
+    ) {
+        let queue = datagram.queue;
+        if let Some(reason) = drop {
+            cx.transport.send_pool_mut().release(datagram.slot);
+            cx.counters.count_drop(reason);
+        } else if let Err(reason) = self.send_now(cx, datagram) {
+            cx.counters.count_drop(reason);
+        }
+        cx.transport.release_queue(queue);
+    }
+
+    #[inline]
+    pub fn expire_parked(&mut self, cx: &mut Context<impl Adapter>) {
+        while self.parked.front().is_some_and(|&(_, deadline)| deadline <= cx.now) {
+            let Some((datagram, _)) = self.parked.pop_front() else { break };
+            self.table[datagram.to.destination].parked -= 1;
+            self.unpark(cx, datagram, Some(DropReason::SaTimeout));
+        }
+    }
+
+    pub fn parked_slots(&self) -> impl ExactSizeIterator<Item = &Slot<Sending>> {
+        self.parked.iter().map(|(datagram, _)| &datagram.slot)
+    }
+
+    /// Queues a request for a destination, unless it has one.
+    pub fn ask(&mut self, id: DestinationId, priority: Priority) {
+        if !core::mem::replace(&mut self.table[id].is_asking, true) {
+            self.sa.enqueue(id, priority);
+        }
+    }
+
+    #[inline]
+    pub fn next_to_ask(&mut self, now: Instant) -> Option<DestinationId> {
+        self.sa.next(now)
+    }
+
+    /// Returns the transaction id to send.
+    pub fn begin_request(&mut self, id: DestinationId, question: Question, now: Instant) -> u32 {
+        // The wait doubles as the backoff, so a slow administrator gets more time too.
+        let wait = self.jitter.backoff(self.table[id].timeouts, LONGEST_WAIT);
+        self.sa.begin(id, question, now + wait)
+    }
+
+    pub fn answered(&mut self, cx: &mut Context<impl Adapter>, request: &Request) {
+        self.sa.answered(request);
+        self.end_request(cx, request.destination, 0);
+    }
+
+    /// Ends one request that is overdue. What waited for it leaves along the old path, if any.
+    #[inline]
+    pub fn take_expired(&mut self, cx: &mut Context<impl Adapter>) -> Option<Request> {
+        let request = self.sa.take_expired(cx.now)?;
+        let id = request.destination;
+        self.end_request(cx, id, self.table[id].timeouts.saturating_add(1));
+        if self.table[id].state.is_usable() {
+            self.end_parking(cx, id, None);
+        }
+        Some(request)
+    }
+
+    fn end_request(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId, timeouts: u8) {
+        (self.table[id].is_asking, self.table[id].timeouts) = (false, timeouts);
+        self.set_state(cx, id, self.table[id].state.request_ended());
+    }
+
+    pub fn confirm(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId, path: Path) {
+        self.set_state(cx, id, PathState::Confirmed(path));
+        (self.table[id].refusals, self.table[id].quiet_until) = (0, cx.now);
+        self.end_parking(cx, id, None);
+    }
+
+    /// A path that works is given up only after several refusals.
+    pub fn path_refused(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: DestinationId,
+        status: Status,
+    ) {
+        self.back_off(id, LONGEST_PATH_RETRY, cx.now);
+        if self.path(id).is_none() || self.refusals(id) > REFUSALS_TOLERATED {
+            let is_missing = status == Status::NO_RECORDS;
+            let why = if is_missing { Resolution::NoPath } else { Resolution::Refused(status.0) };
+            self.refuse(cx, id, why);
+        }
+    }
+
+    /// Takes a destination's path away, and drops what was waiting for it.
+    pub fn refuse(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId, why: Resolution) {
+        self.set_state(cx, id, PathState::Refused(why));
+        self.end_parking(cx, id, self.table[id].drop_reason());
+    }
+
+    /// Counts a refusal, and returns when to ask again.
+    pub fn back_off(&mut self, id: DestinationId, longest: Duration, now: Instant) -> Instant {
+        let destination = &mut self.table[id];
+        destination.quiet_until = now + self.jitter.backoff(destination.refusals, longest);
+        destination.refusals = destination.refusals.saturating_add(1);
+        destination.quiet_until
+    }
+
+    pub fn spread(&mut self, delay: Duration) -> Duration {
+        self.jitter.spread(delay)
+    }
+
+    pub fn left(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId) {
+        self.set_state(cx, id, self.table[id].state.left());
+    }
+
+    /// Makes the next packet ask again. With `hold` it also waits, if an answer is likely to come.
+    pub fn doubt(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId, hold: bool) {
+        let Destination { state, is_asking, .. } = self.table[id];
+        let hold = hold && !is_asking && !self.sa.is_silent();
+        self.set_state(cx, id, if hold { state.held() } else { state.doubted() });
+    }
+
+    /// The subnet manager may have moved any path, and has forgotten what it was asked.
+    pub fn doubt_all(&mut self, cx: &mut Context<impl Adapter>) {
+        self.sa.repeat();
+        let mut all = Cursor::default();
+        while let Some(id) = all.next(&self.table, |_| true) {
+            self.doubt(cx, id, false);
+            self.table[id].quiet_until = cx.now;
+        }
+    }
+
+    /// A peer's own ARP or ND packet shows where it is now, sooner than the administrator could.
+    pub fn heard_from(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId, lid: Lid) {
+        if let Some(moved) = self.table[id].state.heard_from(lid) {
+            self.set_state(cx, id, moved);
+            self.table[id].quiet_until = cx.now;
+        }
+    }
+
+    /// Makes a partition's destinations as they were before the first request.
+    pub fn reset(&mut self, cx: &mut Context<impl Adapter>, partition: PartitionId) {
+        self.sa.cancel(|id| self.table[id].partition == partition);
+        let mut all = Cursor::default();
+        while let Some(id) = all.next(&self.table, |other| other.partition == partition) {
+            self.end_parking(cx, id, Some(DropReason::LinkDown));
+            self.set_state(cx, id, PathState::Unknown);
+            let Destination { gid, users, .. } = self.table[id];
+            self.table[id] = Destination::new(partition, gid, users, cx.now);
+        }
+    }
+
+    /// Checks the count of parked packets, and returns how many address handles are owned here.
+    pub fn audit(&self) -> Result<usize, &'static str> {
+        let parked: usize = self.table.values().map(|each| usize::from(each.parked)).sum();
+        let handles = self.table.values().filter(|each| each.handle.is_some()).count();
+        (parked == self.parked.len()).then_some(handles).ok_or("parked packets are miscounted")
+    }
+}

@@ -1,0 +1,212 @@
+//! One partition's way up: its P_Key, then the broadcast join, which gates carrier (RFC 4391 §5).
+
+use super::sa::{Question, REFUSALS_TOLERATED};
+use crate::adapter::PortInfo;
+use crate::link::ids::{DestinationId, StationId};
+use crate::wire::datagram::ENCAPSULATION_LEN;
+use crate::wire::mad::{MemberRecord, Status};
+use crate::{Counters, DownReason, ErrorKind, LinkState, Mtu, PKey, report};
+
+/// An entry of the port's P_Key table: its index and its key.
+pub type Binding = (u16, PKey);
+
+/// How far the join of the broadcast group has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Join {
+    /// The port or the P_Key is not ready, so nothing is asked.
+    Stopped,
+    Joining,
+    Joined,
+    /// The join was called invalid, and the next request reads the group to find out why.
+    Diagnosing,
+}
+
+/// What to do after the broadcast join was refused.
+#[derive(Debug, PartialEq, Eq)]
+pub enum AfterRefusal {
+    /// Keep carrier, and ask again later.
+    Tolerate,
+    /// Send the partition's next question at once.
+    Diagnose,
+    /// Go down, and ask again later.
+    GoDown(DownReason),
+}
+
+pub struct PartitionEntry {
+    vlan: Option<u16>,
+    /// `None` follows the table's first entry.
+    configured: Option<PKey>,
+    binding: Option<Binding>,
+    join: Join,
+    state: LinkState,
+    /// The link's own MAC. Only its queue pair is attached to groups, so that a multicast packet
+    /// takes one slot and reaches the Ethernet side once.
+    home: StationId,
+    broadcast: Option<DestinationId>,
+    /// The last answer to the broadcast join. Every other group copies it.
+    parameters: MemberRecord,
+    /// The IP MTU.
+    mtu: usize,
+}
+
+impl PartitionEntry {
+    pub fn new(vlan: Option<u16>, configured: Option<PKey>, home: StationId, max_mtu: Mtu) -> Self {
+        Self {
+            vlan,
+            configured,
+            binding: None,
+            join: Join::Stopped,
+            state: LinkState::Down(DownReason::Probing),
+            home,
+            broadcast: None,
+            parameters: MemberRecord::default(),
+            mtu: Mtu::BYTES_2048.min(max_mtu).bytes() - ENCAPSULATION_LEN,
+        }
+    }
+
+    #[inline(always)]
+    pub fn vlan(&self) -> Option<u16> {
+        self.vlan
+    }
+
+    #[inline(always)]
+    pub fn state(&self) -> &LinkState {
+        &self.state
+    }
+
+    #[inline(always)]
+    pub fn mtu(&self) -> usize {
+        self.mtu
+    }
+
+    #[inline(always)]
+    pub fn pkey(&self) -> PKey {
+        self.binding.map(|(_, pkey)| pkey).or(self.configured).unwrap_or(PKey::DEFAULT)
+    }
+
+    pub fn parameters(&self) -> &MemberRecord {
+        &self.parameters
+    }
+
+    pub fn broadcast(&self) -> Option<DestinationId> {
+        self.broadcast
+    }
+
+    pub fn report(&self) -> report::Partition<'_> {
+        let MemberRecord { path, qkey, mtu, .. } = self.parameters;
+        let (gid, lid, rate) = (path.route.gid, path.lid, path.rate);
+        let mtu = mtu.filter(|_| self.state.is_up());
+        let broadcast = mtu.map(|mtu| report::Broadcast { gid, lid, qkey, mtu, rate });
+        report::Partition { vlan: self.vlan, pkey: self.pkey(), state: &self.state, broadcast }
+    }
+
+    pub(super) fn home(&self) -> StationId {
+        self.home
+    }
+
+    pub(super) fn configured(&self) -> Option<PKey> {
+        self.configured
+    }
+
+    pub(super) fn binding(&self) -> Option<Binding> {
+        self.binding
+    }
+
+    /// What to ask about the broadcast group, unless the join is stopped.
+    pub(super) fn question(&self) -> Option<Question> {
+        match self.join {
+            Join::Stopped => None,
+            Join::Joining | Join::Joined => Some(Question::JoinBroadcast),
+            Join::Diagnosing => Some(Question::DescribeBroadcast),
+        }
+    }
+
+    /// Logs a change of state. A failed partition stays failed.
+    pub(super) fn set_state(&mut self, counters: &mut Counters, state: LinkState) {
+        if self.state == state || matches!(self.state, LinkState::Failed(_)) {
+            return;
+        }
+        let was_up = self.state.is_up();
+        counters.carrier_losses += u64::from(was_up);
+        let level = match &state {
+            LinkState::Up => log::Level::Info,
+            LinkState::Down(reason) if was_up || !reason.is_transient() => log::Level::Warn,
+            LinkState::Failed(error) if error.kind() == ErrorKind::AdapterGone => log::Level::Warn,
+            // Any other failure is for the caller to report, as it ends the link.
+            _ => log::Level::Debug,
+        };
+        match self.vlan {
+            None => log::log!(level, "link {state}"),
+            Some(vlan) => log::log!(level, "VLAN {vlan} {state}"),
+        }
+        self.state = state;
+    }
+
+    /// Returns whether the join had started.
+    pub(super) fn stop(&mut self, counters: &mut Counters, state: LinkState) -> bool {
+        self.set_state(counters, state);
+        core::mem::replace(&mut self.join, Join::Stopped) != Join::Stopped
+    }
+
+    pub(super) fn unbind(&mut self) {
+        self.binding = None;
+    }
+
+    pub(super) fn start(&mut self, binding: Option<Binding>, broadcast: Option<DestinationId>) {
+        (self.binding, self.broadcast, self.join) = (binding, broadcast, Join::Joining);
+    }
+
+    /// Takes the group's Q_Key, rate and MTU as the partition's (RFC 4391 §4.1 and §7).
+    pub(super) fn adopt(&mut self, record: &MemberRecord, max_mtu: Mtu) -> Result<(), DownReason> {
+        let mtu = match record.mtu {
+            // No record can name the size of a reassembled connected-mode message.
+            _ if max_mtu == Mtu::REASSEMBLED => max_mtu,
+            Some(mtu) if mtu > max_mtu => return Err(DownReason::SlotsTooSmall(mtu)),
+            mtu => mtu.unwrap_or(Mtu::BYTES_2048).min(max_mtu),
+        };
+        (self.parameters, self.mtu) = (*record, mtu.bytes() - ENCAPSULATION_LEN);
+        Ok(())
+    }
+
+    /// Returns whether this brought the partition up.
+    pub(super) fn joined(&mut self, counters: &mut Counters) -> bool {
+        let was_up = self.state.is_up();
+        self.join = Join::Joined;
+        self.set_state(counters, LinkState::Up);
+        !was_up
+    }
+
+    /// `earlier` counts the refusals in a row before this one.
+    pub(super) fn refused(&mut self, status: Status, earlier: u8) -> AfterRefusal {
+        let pkey = self.pkey();
+        match status {
+            _ if self.join == Join::Joined && earlier < REFUSALS_TOLERATED => {
+                AfterRefusal::Tolerate
+            }
+            Status::TOO_FEW_COMPONENTS => AfterRefusal::GoDown(DownReason::GroupMissing(pkey)),
+            Status::INVALID => {
+                self.join = Join::Diagnosing;
+                AfterRefusal::Diagnose
+            }
+            Status(status) => AfterRefusal::GoDown(DownReason::JoinRefused { pkey, status }),
+        }
+    }
+
+    /// Explains a join that was called invalid, given the answer to a look at the group.
+    pub(super) fn diagnose(
+        &self,
+        group: Result<MemberRecord, Status>,
+        port: &PortInfo,
+    ) -> DownReason {
+        let (pkey, port_mtu, port_rate) = (self.pkey(), port.mtu, port.rate);
+        match group.map(|group| (group.mtu, group.path.rate)) {
+            Ok((Some(group_mtu), group_rate))
+                if group_mtu > port_mtu || group_rate.megabits() > port_rate.megabits() =>
+            {
+                DownReason::GroupMismatch { port_mtu, port_rate, group_mtu, group_rate }
+            }
+            Err(Status::NO_RECORDS) => DownReason::GroupMissing(pkey),
+            _ => DownReason::JoinRefused { pkey, status: Status::INVALID.0 },
+        }
+    }
+}

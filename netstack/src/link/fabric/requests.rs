@@ -1,0 +1,166 @@
+//! Sends each destination's request to the subnet administrator, and passes the answer, or the
+//! lack of one, to the peer's path, the group or the partition that asked.
+
+use super::sa::{Priority, Question, Request};
+use super::{Fabric, Joined};
+use crate::adapter::{Adapter, MAD_LEN, Management};
+use crate::link::ids::DestinationId;
+use crate::link::transport::Context;
+use crate::wire::mad::{Mad, MemberRecord, Record, Status};
+use crate::{DownReason, LinkState};
+
+/// One lost packet says nothing about the subnet manager, and must not hide a known reason.
+const TIMEOUTS_TOLERATED: u8 = 1;
+
+impl Fabric {
+    #[inline]
+    pub fn awaits_answers(&self) -> bool {
+        self.destinations.sa().is_waiting()
+    }
+
+    pub fn sa_is_silent(&self) -> bool {
+        self.destinations.sa().is_silent()
+    }
+
+    #[inline]
+    pub fn send_requests(&mut self, cx: &mut Context<impl Adapter + Management>) {
+        while let Some(id) = self.destinations.next_to_ask(cx.now) {
+            self.send_request(cx, id);
+        }
+    }
+
+    #[cold]
+    fn send_request(&mut self, cx: &mut Context<impl Adapter + Management>, id: DestinationId) {
+        let key @ (partition, gid) = self.destinations.key(id);
+        let partition = &self.partitions[partition.index()];
+        let question = match self.groups.find(key) {
+            _ if partition.broadcast() == Some(id) => partition.question(),
+            group => group.map(|group| self.groups.question(group)),
+        };
+        let question = question.unwrap_or(Question::Path);
+        let (port_gid, pkey) = (cx.transport.port().gid, partition.pkey());
+        let broadcast = MemberRecord { port_gid, pkey, ..*partition.parameters() };
+        let transaction = self.destinations.begin_request(id, question, cx.now);
+        cx.counters.sa_requests += 1;
+        cx.transport.send_mad(&question.compose(transaction, gid, &broadcast).emit());
+    }
+
+    pub fn accept_answer(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        bytes: &[u8; MAD_LEN],
+    ) -> Option<Joined> {
+        let destinations = &mut self.destinations;
+        match Mad::parse(bytes).and_then(|mad| Some((destinations.sa().find(&mad)?, mad))) {
+            // As good as silence, and its timeout paces the retry.
+            Some((_, mad)) if mad.status.is_unavailable() => None,
+            Some((request, mad))
+                if request
+                    .question
+                    .is_answered_by(destinations.key(request.destination).1, &mad) =>
+            {
+                cx.counters.sa_refusals += u64::from(mad.status != Status::OK);
+                destinations.answered(cx, &request);
+                self.pass_on(cx, &request, &mad)
+            }
+            _ => {
+                cx.counters.sa_stray_answers += 1;
+                None
+            }
+        }
+    }
+
+    fn pass_on(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        request: &Request,
+        mad: &Mad,
+    ) -> Option<Joined> {
+        let (id, is_granted) = (request.destination, mad.status == Status::OK);
+        let key @ (partition, gid) = self.destinations.key(id);
+        let Some(group) = self.groups.find(key) else {
+            match mad.record {
+                Record::Path(record) if is_granted => {
+                    self.destinations.confirm(cx, id, record.path)
+                }
+                _ => self.destinations.path_refused(cx, id, mad.status),
+            }
+            return None;
+        };
+        let answer = match mad.record {
+            Record::Member(record) if is_granted => Ok(record),
+            _ => Err(mad.status),
+        };
+        let is_full = request.question == Question::JoinToListen;
+        match (request.question, answer) {
+            (Question::Leave, _) => self.groups.left(cx, &mut self.destinations, group),
+            (Question::JoinBroadcast, Ok(record)) => {
+                let joined = self.broadcast_joined(cx, (partition, group), &record);
+                return joined.map_err(|reason| self.go_down_and_retry(cx, id, reason)).ok();
+            }
+            (Question::JoinBroadcast, Err(status)) => self.broadcast_refused(cx, id, status),
+            (Question::DescribeBroadcast, _) => {
+                let reason = self.partition(partition).diagnose(answer, cx.transport.port());
+                self.go_down_and_retry(cx, id, reason);
+            }
+            (_, Ok(record)) => {
+                let (qpn, granted) = (self.home_qpn(cx, partition), (group, record.path, is_full));
+                if let Err(error) = self.groups.joined(cx, &mut self.destinations, granted, qpn) {
+                    log::debug!("cannot attach to {gid}: {error}");
+                }
+            }
+            (_, Err(status)) => {
+                self.groups.refused(cx, &mut self.destinations, (group, status, is_full))
+            }
+        }
+        None
+    }
+
+    /// Ends the requests and parked packets that have waited too long.
+    #[inline]
+    pub fn expire(&mut self, cx: &mut Context<impl Adapter>) {
+        while let Some(request) = self.destinations.take_expired(cx) {
+            self.timed_out(cx, &request);
+        }
+        self.destinations.expire_parked(cx);
+    }
+
+    #[inline]
+    pub fn run_group_timers(&mut self, cx: &mut Context<impl Adapter>) {
+        if self.groups.timer().is_due(cx.now) {
+            self.groups.run_timers(cx, &mut self.destinations, &self.partitions);
+        }
+    }
+
+    #[cold]
+    fn timed_out(&mut self, cx: &mut Context<impl Adapter>, request: &Request) {
+        let (id, sm_lid) = (request.destination, cx.transport.port().sm_lid);
+        cx.counters.sa_timeouts += 1;
+        if self.destinations.sa().has_just_fallen_silent() && self.state().is_up() {
+            log::warn!(
+                "the subnet manager (SA) at LID {sm_lid} does not answer: known peers work, new ones wait; \
+                 check that it is running (sminfo)"
+            );
+        }
+        // The subnet manager may have moved without an event.
+        self.port_timer.no_later_than(cx.now);
+        let key @ (partition, _) = self.destinations.key(id);
+        match (request.question, self.groups.find(key)) {
+            (Question::JoinBroadcast | Question::DescribeBroadcast, _) => {
+                // Silence is no reason to go down: the fabric forwards without a subnet manager.
+                if !self.is_up(partition) && self.destinations.timeouts(id) > TIMEOUTS_TOLERATED {
+                    let state = LinkState::Down(DownReason::SaSilent(sm_lid));
+                    self.partitions[partition.index()].set_state(&mut cx.counters, state);
+                }
+                self.destinations.ask(id, Priority::First);
+            }
+            (Question::Leave, Some(group)) => self.groups.left(cx, &mut self.destinations, group),
+            _ if self.destinations.has_parked(id) => self.destinations.ask(id, Priority::Urgent),
+            (_, Some(group)) if self.groups.is_listening(group) => {
+                self.destinations.ask(id, Priority::Paced);
+            }
+            // The next packet asks again.
+            _ => {}
+        }
+    }
+}

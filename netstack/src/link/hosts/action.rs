@@ -1,0 +1,34 @@
+//! What the hosts ask of the rest of the link, and what they are told in order to decide.
+
+use core::net::IpAddr;
+
+use smoltcp::time::{Duration, Instant};
+
+use crate::link::ids::{PartitionId, StationId};
+
+/// The wait for a slot to write a packet in.
+pub const SLOT_RETRY: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    /// Ask a station whether it has this address.
+    Ask(StationId, IpAddr),
+    /// Tell the fabric that a station has this address.
+    Announce(StationId, IpAddr),
+    /// Send the Ethernet side one message of a round of membership queries.
+    Query { partition: PartitionId, source: IpAddr, destination: IpAddr },
+    /// Keep receiving the solicitations for this address.
+    Listen(PartitionId, IpAddr),
+    /// Remove a station that has left.
+    Remove(StationId),
+}
+
+/// The rest of the link at one moment. No action is returned that it would make impossible.
+pub struct Conditions<'a> {
+    pub now: Instant,
+    pub is_up: &'a dyn Fn(PartitionId) -> bool,
+    /// Whether there is a slot for a packet to the fabric.
+    pub can_send: bool,
+    /// Whether there is a slot for a frame to the Ethernet side.
+    pub can_deliver: bool,
+}

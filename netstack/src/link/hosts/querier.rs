@@ -1,0 +1,106 @@
+//! InfiniBand has no promiscuous multicast, so the link must learn which groups the Ethernet side
+//! listens to. It acts as the querier that keeps IGMP and MLD reports coming (RFC 3376, RFC 3810).
+
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use smoltcp::time::{Duration, Instant};
+
+use super::action::{Action, Conditions, SLOT_RETRY};
+use crate::link::ids::PartitionId;
+use crate::link::time::Timer;
+use crate::translate::{icmp, membership};
+
+/// The defaults of RFC 3376 §8: a listener may miss one query.
+const QUERY_INTERVAL: Duration = Duration::from_secs(125);
+pub const MEMBERSHIP: Duration = Duration::from_secs(260);
+pub const RESPONSE_TIME: Duration = Duration::from_secs(1);
+/// After a leave, how long the other listeners have to speak up.
+pub const LAST_CALL: Duration = Duration::from_secs(4);
+
+/// High addresses, so that a real querier wins the election (RFC 3376 §6.6.2).
+pub const QUERIER_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0xfdff, 0xffff, 0xffff, 0xff00);
+const QUERIER_V4: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 254);
+const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
+
+/// The source and destination of each message in a round. The first two tell a snooping bridge to
+/// send us all multicast, whoever wins the election (RFC 4286). The rest are queries: an older
+/// bridge does the same for a querier, but only if its source is not zero, and a host with
+/// reverse-path filtering hears only the one whose source is.
+const ROUND: [(IpAddr, IpAddr); 5] = [
+    (IpAddr::V4(QUERIER_V4), IpAddr::V4(membership::ALL_SNOOPERS_V4)),
+    (IpAddr::V6(QUERIER_V6), IpAddr::V6(membership::ALL_SNOOPERS_V6)),
+    (IpAddr::V4(QUERIER_V4), IpAddr::V4(ALL_HOSTS)),
+    (IpAddr::V4(Ipv4Addr::UNSPECIFIED), IpAddr::V4(ALL_HOSTS)),
+    (IpAddr::V6(QUERIER_V6), IpAddr::V6(icmp::ALL_NODES)),
+];
+
+/// One step of a round.
+pub enum Step {
+    Send(Action),
+    RoundEnded,
+}
+
+pub struct Querier {
+    partitions: usize,
+    /// Starts short and doubles, since the interface often joins a bridge just after it comes up.
+    interval: Duration,
+    last_round: Option<Instant>,
+    /// How many messages of the present round are done.
+    sent: usize,
+    timer: Timer,
+}
+
+impl Querier {
+    pub fn new(partitions: usize) -> Self {
+        Self {
+            partitions,
+            interval: QUERY_INTERVAL,
+            last_round: None,
+            sent: 0,
+            timer: Timer::default(),
+        }
+    }
+
+    pub fn timer(&self) -> Timer {
+        self.timer
+    }
+
+    /// Queries now, and a few times more at growing intervals.
+    pub fn restart(&mut self, now: Instant) {
+        self.interval = RESPONSE_TIME * 2;
+        self.query_soon(now);
+    }
+
+    /// At most once a response time, however many reasons there are.
+    pub fn query_soon(&mut self, now: Instant) {
+        let earliest = self.last_round.map_or(now, |last| last + RESPONSE_TIME);
+        self.timer.no_later_than(earliest.max(now));
+    }
+
+    pub fn poll(&mut self, conditions: &Conditions<'_>) -> Option<Step> {
+        let now = conditions.now;
+        if !self.timer.fire(now) {
+            return None;
+        }
+        while self.sent < self.partitions * ROUND.len() {
+            let partition = PartitionId((self.sent / ROUND.len()) as u8);
+            let (source, destination) = ROUND[self.sent % ROUND.len()];
+            if !(conditions.is_up)(partition) {
+                self.sent += 1;
+            } else if conditions.can_deliver {
+                self.sent += 1;
+                self.timer.no_later_than(now);
+                return Some(Step::Send(Action::Query { partition, source, destination }));
+            } else {
+                self.timer.no_later_than(now + SLOT_RETRY);
+                return None;
+            }
+        }
+        (self.sent, self.last_round) = (0, Some(now));
+        if PartitionId::all(self.partitions).any(conditions.is_up) {
+            self.timer.no_later_than(now + self.interval);
+            self.interval = QUERY_INTERVAL.min(self.interval * 2);
+        }
+        Some(Step::RoundEnded)
+    }
+}

@@ -1,0 +1,82 @@
+//! The frames that the link itself writes for the Ethernet side. Each needs a free receive slot,
+//! and is left out if there is none.
+
+use core::net::{IpAddr, Ipv4Addr};
+
+use super::hosts::{QUERIER_V6, RESPONSE_TIME};
+use super::ids::{PartitionId, StationId};
+use super::parts::Parts;
+use crate::MacAddress;
+use crate::adapter::Adapter;
+use crate::dma::engine::PACKET;
+use crate::dma::pool::{Pool, Sending};
+use crate::translate::{icmp, membership};
+use crate::wire::arp::{self, Arp};
+use crate::wire::ethernet::{EthernetHeader, ether_type};
+
+pub fn arp_request(
+    sender: MacAddress,
+    sender_ip: Ipv4Addr,
+    target_ip: Ipv4Addr,
+) -> Arp<MacAddress> {
+    Arp { operation: arp::REQUEST, sender, sender_ip, target: MacAddress::default(), target_ip }
+}
+
+/// Asks a station whether it has `ip`.
+#[cold]
+pub fn ask_station(parts: &mut Parts<impl Adapter>, station: StationId, ip: IpAddr) {
+    let (to, from) = (parts.hosts.identity(station), parts.hosts.driver_mac());
+    match ip {
+        // With no sender address, it needs none on the station's network and fills no cache.
+        IpAddr::V4(ip) => deliver(parts, to, ether_type::ARP, |out, _| {
+            Some(arp_request(from, Ipv4Addr::UNSPECIFIED, ip).emit(out))
+        }),
+        IpAddr::V6(ip) => deliver(parts, to, ether_type::IPV6, |out, _| {
+            Some(icmp::neighbor_solicitation(out, QUERIER_V6, ip, ip, from))
+        }),
+    }
+}
+
+/// A general membership query, or for the snoopers' group a multicast router advertisement.
+pub fn query(parts: &mut Parts<impl Adapter>, partition: PartitionId, source: IpAddr, all: IpAddr) {
+    let ether_type = if source.is_ipv4() { ether_type::IPV4 } else { ether_type::IPV6 };
+    deliver(parts, (partition, MacAddress::for_ip_group(all)), ether_type, |out, _| {
+        Some(if all == membership::ALL_SNOOPERS_V4 || all == membership::ALL_SNOOPERS_V6 {
+            membership::emit_router_advertisement(out, source)
+        } else {
+            membership::emit_query(out, source, None, RESPONSE_TIME.total_millis() as u32)
+        })
+    });
+}
+
+/// Tells a station that its packet exceeds the MTU (RFC 1191 §4, RFC 4443 §3.2). `write` is given
+/// the space for the message, the send pool, in which the packet may lie, and the MTU.
+#[cold]
+pub fn too_big(
+    parts: &mut Parts<impl Adapter>,
+    station: StationId,
+    ether_type: u16,
+    write: impl FnOnce(&mut [u8], &Pool<Sending>, usize) -> Option<usize>,
+) {
+    let to @ (partition, _) = parts.hosts.identity(station);
+    let mtu = parts.fabric.partition(partition).mtu();
+    if parts.policy.originates {
+        deliver(parts, to, ether_type, |out, pool| write(out, pool, mtu));
+    }
+}
+
+fn deliver(
+    parts: &mut Parts<impl Adapter>,
+    (partition, destination): (PartitionId, MacAddress),
+    ether_type: u16,
+    write: impl FnOnce(&mut [u8], &Pool<Sending>) -> Option<usize>,
+) {
+    let (source, vlan) = (parts.hosts.driver_mac(), parts.fabric.partition(partition).vlan());
+    let header = EthernetHeader { destination, source, vlan, ether_type };
+    let (send, receive) = parts.cx.transport.pools_mut();
+    let Some(slot) = receive.take() else { return };
+    match write(&mut receive.bytes_mut(&slot)[PACKET..], send) {
+        Some(len) => parts.inbox.push(receive, slot, &header, len),
+        None => receive.release(slot),
+    }
+}

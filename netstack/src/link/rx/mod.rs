@@ -1,0 +1,141 @@
+//! The receive pipeline, from a datagram to an Ethernet frame in the inbox. `tx` mirrors it.
+//!
+//! It frees the slot of a packet that it drops, and returns the reason for the caller to count.
+
+mod arrival;
+mod convert;
+
+use self::arrival::Arrival;
+pub use self::convert::mac_for;
+use super::ids::PartitionId;
+use super::parts::Parts;
+use crate::adapter::{Adapter, Received};
+use crate::dma::engine::{GRH, PACKET, PAYLOAD};
+use crate::dma::pool::{Receiving, Slot};
+use crate::translate::ip;
+use crate::wire::datagram::{ENCAPSULATION_LEN, Envelope, GRH_LEN, Grh};
+use crate::wire::ethernet::{EthernetHeader, ether_type};
+use crate::wire::{array_at, u16_at};
+use crate::{DropReason, MacAddress, Qpn};
+
+/// The header of the frame, and the length of the packet behind it.
+type Converted = (EthernetHeader, usize);
+
+#[inline(always)]
+pub fn receive(
+    parts: &mut Parts<impl Adapter>,
+    slot: Slot<Receiving>,
+    received: Received,
+) -> Result<(), DropReason> {
+    if let Some((header, len)) = convert_plain(parts, &slot, received) {
+        parts.inbox.push(parts.cx.transport.receive_pool_mut(), slot, &header, len);
+        return Ok(());
+    }
+    let converted = convert_any(parts, &slot, received);
+    let pool = parts.cx.transport.receive_pool_mut();
+    match &converted {
+        Ok((header, len)) => parts.inbox.push(pool, slot, header, *len),
+        Err(_) => pool.release(slot),
+    }
+    converted.map(drop)
+}
+
+/// Nearly all traffic: unicast TCP or UDP from another port. [`convert_any`] comes to the same
+/// result, slowly.
+#[inline(always)]
+fn convert_plain(
+    parts: &mut Parts<impl Adapter>,
+    slot: &Slot<Receiving>,
+    received: Received,
+) -> Option<Converted> {
+    let Received { queue, len, source_lid, source_qpn, has_grh } = received;
+    let Parts { cx, fabric, hosts, .. } = parts;
+    if has_grh || source_lid == cx.transport.port().lid || cx.transport.is_observed() {
+        return None;
+    }
+    let bytes = cx.transport.receive_pool().bytes(slot);
+    let ether_type = u16_at(bytes, PAYLOAD);
+    let len = ip::plain(ether_type, bytes.get(PACKET..GRH + len as usize)?)?.len;
+    let (partition, destination) = hosts.touch(cx.transport.station_of(queue)?, cx.now);
+    let source = fabric.mac_of_sender(partition, source_lid, source_qpn);
+    let vlan = fabric.partition(partition).vlan();
+    fabric
+        .is_up(partition)
+        .then_some((EthernetHeader { destination, source, vlan, ether_type }, len))
+}
+
+#[inline(never)]
+fn convert_any(
+    parts: &mut Parts<impl Adapter>,
+    slot: &Slot<Receiving>,
+    received: Received,
+) -> Result<Converted, DropReason> {
+    let bytes = parts.cx.transport.receive_pool().bytes(slot);
+    let grh = received.has_grh.then(|| Grh::parse(&array_at(bytes, GRH)));
+    // IPoIB's header is the type and two reserved bytes, which a receiver ignores (RFC 4391 §6).
+    let ether_type = u16_at(bytes, PAYLOAD);
+    if is_echo(parts, &received, grh.as_ref()) {
+        return Err(DropReason::OwnEcho);
+    }
+    let station = parts.cx.transport.station_of(received.queue).ok_or(DropReason::NoStation)?;
+    let (partition, own_mac) = parts.hosts.touch(station, parts.cx.now);
+    if parts.cx.transport.is_observed() {
+        let (envelope, end) =
+            (envelope(parts, partition, &received, grh), GRH + received.len as usize);
+        parts.cx.transport.observe(&envelope, |_, pool| &pool.bytes(slot)[PAYLOAD..end]);
+    }
+    if !parts.fabric.is_up(partition) {
+        return Err(DropReason::LinkDown);
+    }
+    let is_multicast = grh.is_some_and(|grh| grh.route.gid.is_multicast());
+    let header = EthernetHeader {
+        destination: if is_multicast { MacAddress::BROADCAST } else { own_mac },
+        source: parts.fabric.mac_of_sender(partition, received.source_lid, received.source_qpn),
+        vlan: parts.fabric.partition(partition).vlan(),
+        ether_type,
+    };
+    let len = (received.len as usize).checked_sub(GRH_LEN + ENCAPSULATION_LEN);
+    let len = len.ok_or(DropReason::Truncated)?;
+    let mut arrival = Arrival { slot, received, grh, partition, header, len };
+    match ether_type {
+        ether_type::IPV4 | ether_type::IPV6 => convert::ip(parts, &mut arrival)?,
+        ether_type::ARP => convert::arp(parts, &mut arrival)?,
+        _ => return Err(DropReason::NotIp),
+    }
+    Ok((arrival.header, arrival.len))
+}
+
+/// Whether the datagram is one of ours that the fabric has brought back. Any of our queue pairs
+/// counts, since a bridge has already flooded a guest's multicast to the other guests.
+#[inline]
+fn is_echo(parts: &Parts<impl Adapter>, received: &Received, grh: Option<&Grh>) -> bool {
+    let port = parts.cx.transport.port();
+    received.source_lid == port.lid
+        && parts.policy.checks_sources
+        && grh.is_none_or(|grh| grh.source.guid() == port.gid.guid())
+        && parts.cx.transport.has_queue(received.source_qpn)
+}
+
+/// The headers that the datagram had on the wire, as far as the link can tell.
+#[cold]
+fn envelope(
+    parts: &Parts<impl Adapter>,
+    id: PartitionId,
+    received: &Received,
+    grh: Option<Grh>,
+) -> Envelope {
+    let (partition, own_lid) = (parts.fabric.partition(id), parts.cx.transport.port().lid);
+    let group = grh.map(|grh| grh.route.gid).filter(|gid| gid.is_multicast());
+    let path = group.and_then(|gid| parts.fabric.path_to(id, gid));
+    let path = path.unwrap_or(partition.parameters().path);
+    Envelope {
+        source_lid: received.source_lid,
+        source_qpn: received.source_qpn,
+        destination_lid: if group.is_some() { path.lid } else { own_lid },
+        destination_qpn: if group.is_some() { Qpn::MULTICAST } else { received.queue },
+        service_level: path.service_level,
+        pkey: partition.pkey(),
+        qkey: partition.parameters().qkey,
+        grh,
+    }
+}
