@@ -2,7 +2,7 @@
 
 use core::net::IpAddr;
 
-use super::hosts::{Action, Conditions};
+use super::hosts::{Action, Conditions, Station};
 use super::ids::StationId;
 use super::parts::Parts;
 use super::{messages, tx};
@@ -34,7 +34,7 @@ pub fn run(parts: &mut Parts<impl Adapter>) {
 
 /// A gratuitous ARP (RFC 5227 §2.3) or an unsolicited advertisement (RFC 4861 §7.2.6).
 fn announce(parts: &mut Parts<impl Adapter>, station: StationId, ip: IpAddr) {
-    let ((_, mac), is_router) = (parts.hosts.identity(station), parts.hosts.is_router(station));
+    let Station { mac, is_router, .. } = parts.hosts.stations()[station];
     match ip {
         IpAddr::V4(ip) => tx::send_own(parts, station, ether_type::ARP, |out| {
             messages::arp_request(mac, ip, ip).emit(out)

@@ -3,6 +3,7 @@
 use core::fmt;
 
 use super::Link;
+use super::hosts::Station;
 use super::parts::Parts;
 use crate::adapter::{Adapter, Management, PortInfo};
 use crate::{Counters, LinkAddress, LinkState, MacAddress, report};
@@ -20,7 +21,7 @@ impl<A: Adapter + Management> Link<A> {
 
     /// The IP MTU of the untagged partition, from its last join. Before the first, it is 2044.
     pub fn mtu(&self) -> usize {
-        self.parts.fabric.partitions()[0].mtu()
+        self.parts.fabric.partitions()[0].mtu
     }
 
     /// The adapter. It is never lent mutably, since the pools are its memory.
@@ -70,11 +71,10 @@ impl<A: Adapter + Management> Link<A> {
     /// The Ethernet addresses on our side, the link's own first.
     pub fn stations(&self) -> impl Iterator<Item = report::Station> {
         let Parts { cx, fabric, hosts, .. } = &self.parts;
-        hosts.ids().map(|station| {
-            let (partition, mac) = hosts.identity(station);
-            let qpn = fabric.queue(station).map(|queue| cx.transport.qpn(queue));
+        hosts.stations().iter().map(|(id, &Station { partition, mac, .. })| {
+            let qpn = fabric.queue(id).map(|queue| cx.transport.qpn(queue));
             let address = qpn.map(|qpn| LinkAddress::new(qpn, cx.transport.port().gid));
-            report::Station { vlan: fabric.partition(partition).vlan(), mac, address }
+            report::Station { vlan: fabric.partition(partition).vlan, mac, address }
         })
     }
 

@@ -59,7 +59,7 @@ pub fn too_big(
     write: impl FnOnce(&mut [u8], &Pool<Sending>, usize) -> Option<usize>,
 ) {
     let to @ (partition, _) = parts.hosts.identity(station);
-    let mtu = parts.fabric.partition(partition).mtu();
+    let mtu = parts.fabric.partition(partition).mtu;
     if parts.policy.originates {
         deliver(parts, to, ether_type, |out, pool| write(out, pool, mtu));
     }
@@ -71,7 +71,7 @@ fn deliver(
     ether_type: u16,
     write: impl FnOnce(&mut [u8], &Pool<Sending>) -> Option<usize>,
 ) {
-    let (source, vlan) = (parts.hosts.driver_mac(), parts.fabric.partition(partition).vlan());
+    let (source, vlan) = (parts.hosts.driver_mac(), parts.fabric.partition(partition).vlan);
     let header = EthernetHeader { destination, source, vlan, ether_type };
     let (send, receive) = parts.cx.transport.pools_mut();
     let Some(slot) = receive.take() else { return };

@@ -46,14 +46,14 @@ impl<A: Adapter> Parts<A> {
     fn admit(&mut self, partition: PartitionId, mac: MacAddress) -> Result<StationId, DropReason> {
         // A peer's MAC on the Ethernet side is a frame of ours that a loop has brought back.
         let is_looped =
-            mac == self.hosts.driver_mac() || self.fabric.find_peer(partition, mac).is_some();
+            mac == self.hosts.driver_mac() || self.fabric.peers().find(partition, mac).is_some();
         if mac.is_multicast() || (self.policy.checks_sources && (is_looped || !mac.is_unicast())) {
             return Err(DropReason::BadSource);
         }
         self.hosts.admit(partition, mac, self.cx.now).ok_or_else(|| {
             if self.cx.counters.dropped(DropReason::StationLimit) == 0 {
                 // The link's own MAC counts once, however many partitions there are.
-                let limit = self.hosts.ids().count() + 1 - self.hosts.homes().len();
+                let limit = self.hosts.stations().len() + 1 - self.hosts.homes().len();
                 log::warn!("refusing {mac}: there are {limit} stations already; raise the limit of stations");
             }
             DropReason::StationLimit
@@ -108,8 +108,8 @@ impl<A: Adapter> Parts<A> {
         if has_new_queue {
             self.hosts.got_queue(self.hosts.homes()[partition.index()], now);
         }
-        let mut stations = Cursor::default();
-        while let Some(station) = self.hosts.next_in(partition, &mut stations) {
+        let mut all = Cursor::default();
+        while let Some(station) = all.next(self.hosts.stations(), |it| it.partition == partition) {
             // A guest that gets none now tries again with its next frame.
             let _ = self.queue_of(station);
         }
@@ -132,14 +132,14 @@ impl<A: Adapter> Parts<A> {
             return Err(DropReason::BadSource);
         }
         let is_taken = |mac| !policy.every_mac_is_a_station && hosts.find(partition, mac).is_some();
-        fabric.learn_peer(cx, (partition, address), is_taken).ok_or(DropReason::BadSource)
+        fabric.learn_peer(cx, partition, address, is_taken).ok_or(DropReason::BadSource)
     }
 
     /// The Ethernet side listens to `group`.
     pub fn listen(&mut self, partition: PartitionId, group: IpAddr) {
-        if self.policy.originates {
+        if self.policy.originates && self.fabric.is_up(partition) {
             let until = self.cx.now + MEMBERSHIP;
-            self.fabric.listen(&mut self.cx, partition, group, until);
+            self.fabric.listen(&mut self.cx, (partition, group), until);
         }
     }
 

@@ -1,7 +1,6 @@
 //! Bounded tables that allocate only when they are made.
 
 use alloc::vec::Vec;
-use core::fmt;
 use core::hash::{BuildHasher, Hash};
 use core::marker::PhantomData;
 use core::num::NonZeroU32;
@@ -32,12 +31,6 @@ impl<T> Clone for Id<T> {
 }
 
 impl<T> Copy for Id<T> {}
-
-impl<T> fmt::Debug for Id<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}v{}", self.index, self.generation)
-    }
-}
 
 impl<T> PartialEq for Id<T> {
     fn eq(&self, other: &Self) -> bool {
@@ -281,6 +274,12 @@ impl<V, T> IndexMut<Id<T>> for Table<V, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl<T> core::fmt::Debug for Id<T> {
+        fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+            write!(f, "{}v{}", self.index, self.generation)
+        }
+    }
 
     impl Keyed for u32 {
         type Key = u32;

@@ -3,7 +3,7 @@
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
-use core::ops::Range;
+use core::ops::{Index, Range};
 
 use smoltcp::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use crate::link::table::{Cursor, Keyed, Table};
 use crate::link::time::{Jitter, earliest};
 use crate::link::transport::{Context, HandleId, QueueId};
 use crate::report::Resolution;
-use crate::wire::datagram::{Envelope, Grh};
+use crate::wire::datagram::Envelope;
 use crate::wire::mad::Status;
 use crate::{Config, DropReason, Gid, Lid, PKey, Qpn};
 
@@ -36,6 +36,12 @@ pub struct Recipient {
     pub shortcut: Option<HandleId>,
 }
 
+impl Recipient {
+    pub(super) fn members_of(group: DestinationId) -> Self {
+        Self { destination: group, qpn: Qpn::MULTICAST, shortcut: None }
+    }
+}
+
 /// A finished IPoIB payload in a send slot.
 pub struct Datagram {
     pub slot: Slot<Sending>,
@@ -44,19 +50,20 @@ pub struct Datagram {
     pub to: Recipient,
 }
 
-struct Destination {
-    partition: PartitionId,
-    gid: Gid,
-    state: PathState,
+pub struct Destination {
+    pub partition: PartitionId,
+    pub gid: Gid,
+    pub state: PathState,
     /// Made for the first send along the present path.
-    handle: Option<HandleId>,
+    pub handle: Option<HandleId>,
     /// The peers at this GID, or its group. The destination goes with the last.
     users: u32,
-    parked: u16,
+    pub parked: u16,
     /// Whether the client has a request for it, queued or sent.
-    is_asking: bool,
-    timeouts: u8,
-    refusals: u8,
+    pub is_asking: bool,
+    /// How many requests in a row have timed out, and how many were refused.
+    pub timeouts: u8,
+    pub refusals: u8,
     /// No packet starts a request before this.
     quiet_until: Instant,
 }
@@ -77,7 +84,12 @@ impl Destination {
         }
     }
 
-    fn drop_reason(&self) -> Option<DropReason> {
+    pub fn resolution(&self) -> Resolution {
+        self.state.report(self.is_asking)
+    }
+
+    /// Why packets are dropped, if the subnet administrator has refused.
+    pub fn drop_reason(&self) -> Option<DropReason> {
         match self.state {
             PathState::Refused(_) if !self.gid.is_multicast() => Some(DropReason::NoPath),
             PathState::Refused(Resolution::NoListener) => Some(DropReason::NoListener),
@@ -105,6 +117,14 @@ pub struct Destinations {
     pkeys: Box<[PKey]>,
     sa: sa::Client,
     jitter: Jitter,
+}
+
+impl Index<DestinationId> for Destinations {
+    type Output = Destination;
+
+    fn index(&self, id: DestinationId) -> &Destination {
+        &self.table[id]
+    }
 }
 
 impl Destinations {
@@ -149,40 +169,6 @@ impl Destinations {
         }
     }
 
-    pub fn key(&self, id: DestinationId) -> (PartitionId, Gid) {
-        self.table[id].key()
-    }
-
-    pub fn path(&self, id: DestinationId) -> Option<Path> {
-        self.table[id].state.path()
-    }
-
-    pub fn resolution(&self, id: DestinationId) -> Resolution {
-        self.table[id].state.report(self.table[id].is_asking)
-    }
-
-    pub fn is_asking(&self, id: DestinationId) -> bool {
-        self.table[id].is_asking
-    }
-
-    pub fn is_refused(&self, id: DestinationId) -> bool {
-        matches!(self.table[id].state, PathState::Refused(_))
-    }
-
-    pub fn has_parked(&self, id: DestinationId) -> bool {
-        self.table[id].parked > 0
-    }
-
-    /// How many requests in a row have timed out.
-    pub fn timeouts(&self, id: DestinationId) -> u8 {
-        self.table[id].timeouts
-    }
-
-    /// How many requests in a row have been refused.
-    pub fn refusals(&self, id: DestinationId) -> u8 {
-        self.table[id].refusals
-    }
-
     pub fn set_refusals(&mut self, id: DestinationId, refusals: u8) {
         self.table[id].refusals = refusals;
     }
@@ -200,7 +186,12 @@ impl Destinations {
     }
 
     /// Every transition passes through here, which keeps the address handle in step with the path.
-    fn set_state(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId, state: PathState) {
+    pub fn set_state(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: DestinationId,
+        state: PathState,
+    ) {
         let destination = &mut self.table[id];
         let has_moved = core::mem::replace(&mut destination.state, state).path() != state.path();
         match destination.handle {
@@ -213,25 +204,8 @@ impl Destinations {
         }
     }
 
-    /// The handle that a peer may cache. The transport says how long it stays current.
-    pub fn shortcut(&self, id: DestinationId) -> Option<HandleId> {
-        self.table[id].handle.filter(|_| self.table[id].state.is_confirmed())
-    }
-
-    /// Stages a datagram, parks it, or frees its slot. The caller counts a drop.
-    #[inline(always)]
-    pub fn send(
-        &mut self,
-        cx: &mut Context<impl Adapter>,
-        datagram: Datagram,
-    ) -> Result<(), DropReason> {
-        let Some(handle) = datagram.to.shortcut else { return self.send_or_park(cx, datagram) };
-        self.stage(cx, datagram, handle);
-        Ok(())
-    }
-
     #[inline(never)]
-    fn send_or_park(
+    pub fn send_or_park(
         &mut self,
         cx: &mut Context<impl Adapter>,
         datagram: Datagram,
@@ -278,7 +252,7 @@ impl Destinations {
         cx: &mut Context<impl Adapter>,
         id: DestinationId,
     ) -> Option<HandleId> {
-        let (path, transport) = (self.path(id)?, &mut cx.transport);
+        let (path, transport) = (self[id].state.path()?, &mut cx.transport);
         let handle = transport.create_handle(&path).ok().or_else(|| {
             // The adapter has run out, so a destination with nothing in flight gives up its own.
             let victim =
@@ -292,34 +266,15 @@ impl Destinations {
     }
 
     #[inline(always)]
-    fn stage(&self, cx: &mut Context<impl Adapter>, datagram: Datagram, handle: HandleId) {
+    pub fn stage(&self, cx: &mut Context<impl Adapter>, datagram: Datagram, handle: HandleId) {
         let Datagram { slot, bytes, queue, to } = datagram;
         if cx.transport.is_observed() {
-            let envelope = self.envelope(cx, queue, to.destination, to.qpn);
+            let Destination { partition, state, .. } = self[to.destination];
+            let envelope = cx.transport.envelope(queue, state.path().unwrap_or_default(), to.qpn);
+            let envelope = Envelope { pkey: self.pkeys[partition.index()], ..envelope };
             cx.transport.observe(&envelope, |pool, _| &pool.bytes(&slot)[bytes.clone()]);
         }
         cx.transport.stage(slot, bytes, (queue, handle, to.qpn));
-    }
-
-    #[cold]
-    fn envelope(
-        &self,
-        cx: &Context<impl Adapter>,
-        queue: QueueId,
-        id: DestinationId,
-        destination_qpn: Qpn,
-    ) -> Envelope {
-        let (path, port) = (self.path(id).unwrap_or_default(), cx.transport.port());
-        Envelope {
-            source_lid: port.lid,
-            source_qpn: cx.transport.qpn(queue),
-            destination_lid: path.lid,
-            destination_qpn,
-            service_level: path.service_level,
-            pkey: self.pkeys[self.table[id].partition.index()],
-            qkey: cx.transport.qkey(queue),
-            grh: path.is_global.then_some(Grh { source: port.gid, route: path.route }),
-        }
     }
 
     /// Takes a destination's packets out of parking, in order: to drop them for a reason, or else
@@ -427,7 +382,7 @@ impl Destinations {
         status: Status,
     ) {
         self.back_off(id, LONGEST_PATH_RETRY, cx.now);
-        if self.path(id).is_none() || self.refusals(id) > REFUSALS_TOLERATED {
+        if self[id].state.path().is_none() || self[id].refusals > REFUSALS_TOLERATED {
             let is_missing = status == Status::NO_RECORDS;
             let why = if is_missing { Resolution::NoPath } else { Resolution::Refused(status.0) };
             self.refuse(cx, id, why);
@@ -446,14 +401,6 @@ impl Destinations {
         destination.quiet_until = now + self.jitter.backoff(destination.refusals, longest);
         destination.refusals = destination.refusals.saturating_add(1);
         destination.quiet_until
-    }
-
-    pub fn spread(&mut self, delay: Duration) -> Duration {
-        self.jitter.spread(delay)
-    }
-
-    pub fn left(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId) {
-        self.set_state(cx, id, self.table[id].state.left());
     }
 
     /// Makes the next packet ask again. With `hold` it also waits, if an answer is likely to come.

@@ -4,16 +4,16 @@ use core::net::Ipv4Addr;
 
 use smoltcp::time::{Duration, Instant};
 
-use super::groups::GroupId;
-use super::partition::{AfterRefusal, Binding};
+use super::group::{Group, GroupId};
+use super::partition::Binding;
 use super::sa::Priority;
 use super::{Fabric, Joined};
 use crate::adapter::{Adapter, PortState};
-use crate::link::ids::{DestinationId, PartitionId};
+use crate::link::ids::PartitionId;
 use crate::link::transport::Context;
 use crate::translate::icmp::ALL_NODES;
-use crate::wire::mad::{MemberRecord, Status};
-use crate::{DownReason, Error, Gid, LinkState, PKey, Qpn};
+use crate::wire::mad::MemberRecord;
+use crate::{DownReason, Error, Gid, LinkState, PKey};
 
 /// How often the port is reread while it keeps a partition down.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -53,7 +53,7 @@ impl Fabric {
 
     /// An entry of the P_Key table for the DMA probe, which needs no particular partition.
     pub fn any_binding(&self, cx: &mut Context<impl Adapter>) -> Result<Binding, DownReason> {
-        let wanted = self.partitions[0].configured().unwrap_or(PKey::DEFAULT);
+        let wanted = self.partitions[0].configured.unwrap_or(PKey::DEFAULT);
         let binding = find_pkey(cx, cx.transport.port().pkey_count, |_| true);
         binding.map_err(DownReason::Adapter)?.ok_or(DownReason::PKeyMissing(wanted))
     }
@@ -76,12 +76,12 @@ impl Fabric {
     fn stop(&mut self, cx: &mut Context<impl Adapter>, id: PartitionId, state: LinkState) {
         if self.partitions[id.index()].stop(&mut cx.counters, state) {
             self.destinations.reset(cx, id);
-            self.groups.reset(cx, id);
+            self.groups_of(id).for_each(|group| group.reset(cx));
         }
     }
 
     fn close_queues(&mut self, cx: &mut Context<impl Adapter>, id: PartitionId) {
-        self.groups.detach(cx, id);
+        self.groups_of(id).for_each(|group| group.detach(cx));
         for entry in &mut self.station_queues {
             if let Some((_, queue)) = entry.take_if(|(partition, _)| *partition == id) {
                 cx.transport.disown_queue(queue);
@@ -93,7 +93,7 @@ impl Fabric {
     pub fn bind_all(&mut self, cx: &mut Context<impl Adapter>) -> Result<(), DownReason> {
         let entries = cx.transport.port().pkey_count;
         for id in PartitionId::all(self.partitions.len()) {
-            let configured = self.partition(id).configured();
+            let configured = self.partition(id).configured;
             let binding = match configured {
                 Some(wanted) => find_pkey(cx, entries, |pkey| pkey.same_partition(wanted)),
                 None => find_pkey(cx, 1, |_| true),
@@ -106,7 +106,7 @@ impl Fabric {
             self.stop(cx, id, LinkState::Down(reason));
             // Another partition may take over the index that the queue pairs use.
             self.close_queues(cx, id);
-            self.partitions[id.index()].unbind();
+            self.partitions[id.index()].binding = None;
             self.recheck_port_soon(cx.now);
         }
         Ok(())
@@ -118,7 +118,7 @@ impl Fabric {
         id: PartitionId,
         new @ (index, pkey): Binding,
     ) {
-        let old = self.partition(id).binding();
+        let old = self.partition(id).binding;
         if old == Some(new) && self.partition(id).question().is_some() {
             return;
         }
@@ -127,21 +127,22 @@ impl Fabric {
             self.close_queues(cx, id);
         }
         let gid = Gid::broadcast(pkey);
-        if self.partition(id).broadcast().is_none_or(|old| self.destinations.key(old).1 != gid) {
+        if self.partition(id).broadcast.is_none_or(|old| self.destinations[old].gid != gid) {
             // Every MGID holds the P_Key, so the old groups go, and a query finds the listeners again.
             let [v4, v6] =
                 [ALL_HOSTS.into(), ALL_NODES.into()].map(|ip| Gid::for_ip_group(ip, pkey));
-            self.groups.start_over(cx, &mut self.destinations, id, [gid, v4, v6]);
+            self.replace_groups(cx, id, [gid, v4, v6]);
         }
         self.destinations.set_pkey(id, pkey);
-        self.partitions[id.index()].start(Some(new), self.destinations.find(id, gid));
+        self.partitions[id.index()].binding = Some(new);
+        self.partitions[id.index()].start();
         self.join_broadcast(id);
     }
 
     /// The other groups follow once this one is answered.
     pub fn join_broadcast(&mut self, id: PartitionId) {
         let partition = self.partition(id);
-        if let Some(broadcast) = partition.question().and(partition.broadcast()) {
+        if let Some(broadcast) = partition.question().and(partition.broadcast) {
             self.destinations.ask(broadcast, Priority::First);
         }
     }
@@ -152,20 +153,16 @@ impl Fabric {
         PartitionId::all(self.partitions.len()).for_each(|id| self.join_broadcast(id));
     }
 
-    /// The queue pair that a partition's groups are attached to.
-    pub(super) fn home_qpn(&self, cx: &Context<impl Adapter>, id: PartitionId) -> Option<Qpn> {
-        self.queue(self.partition(id).home()).map(|queue| cx.transport.qpn(queue))
-    }
-
     /// An error is the reason for which the partition cannot use what was granted.
     pub(super) fn broadcast_joined(
         &mut self,
         cx: &mut Context<impl Adapter>,
-        (id, group): (PartitionId, GroupId),
+        group: GroupId,
         record: &MemberRecord,
     ) -> Result<Joined, DownReason> {
+        let id = self.groups[group].partition;
         let partition = &mut self.partitions[id.index()];
-        let (home, old_qkey) = (partition.home(), partition.parameters().qkey);
+        let (home, old_qkey) = (partition.home, partition.parameters.qkey);
         partition.adopt(record, self.max_mtu)?;
         if old_qkey != record.qkey {
             self.close_queues(cx, id);
@@ -174,50 +171,31 @@ impl Fabric {
         if has_new_queue {
             self.try_open_queue(cx, home, (id, self.mac)).map_err(DownReason::Adapter)?;
         }
-        let (qpn, destinations) = (self.home_qpn(cx, id), &mut self.destinations);
-        let attached = self.groups.joined(cx, destinations, (group, record.path, true), qpn);
-        attached.map_err(DownReason::Adapter)?;
+        self.group_joined(cx, group, record.path, true).map_err(DownReason::Adapter)?;
         let came_up = self.partitions[id.index()].joined(&mut cx.counters);
-        self.groups.retry_at(group, cx.now + destinations.spread(REJOIN));
-        self.groups.rejoin(cx, destinations, group, qpn);
+        let renewal = cx.now + self.jitter.spread(REJOIN);
+        self.retry_group_at(group, renewal);
+        self.rejoin_groups(cx, group);
         Ok(Joined { partition: id, came_up, has_new_queue })
     }
 
-    pub(super) fn broadcast_refused(
+    /// Asks for the broadcast group again later. With a `reason`, the partition is down until then.
+    pub(super) fn retry_broadcast(
         &mut self,
         cx: &mut Context<impl Adapter>,
-        broadcast: DestinationId,
-        status: Status,
+        group: GroupId,
+        reason: Option<DownReason>,
     ) {
-        let (id, _) = self.destinations.key(broadcast);
-        match self.partitions[id.index()].refused(status, self.destinations.refusals(broadcast)) {
-            AfterRefusal::Tolerate => self.retry_broadcast_later(broadcast, cx.now),
-            AfterRefusal::Diagnose => self.destinations.ask(broadcast, Priority::First),
-            AfterRefusal::GoDown(reason) => self.go_down_and_retry(cx, broadcast, reason),
+        let Group { partition, destination, .. } = self.groups[group];
+        if let Some(reason) = reason {
+            // Stopping clears the count, on which the delay depends.
+            let refusals = self.destinations[destination].refusals;
+            self.stop(cx, partition, LinkState::Down(reason));
+            self.partitions[partition.index()].start();
+            self.destinations.set_refusals(destination, refusals);
         }
-    }
-
-    pub(super) fn go_down_and_retry(
-        &mut self,
-        cx: &mut Context<impl Adapter>,
-        broadcast: DestinationId,
-        reason: DownReason,
-    ) {
-        let (id, _) = self.destinations.key(broadcast);
-        let refusals = self.destinations.refusals(broadcast);
-        self.stop(cx, id, LinkState::Down(reason));
-        let partition = &mut self.partitions[id.index()];
-        partition.start(partition.binding(), Some(broadcast));
-        // Stopping has cleared the count, on which the delay depends.
-        self.destinations.set_refusals(broadcast, refusals);
-        self.retry_broadcast_later(broadcast, cx.now);
-    }
-
-    fn retry_broadcast_later(&mut self, broadcast: DestinationId, now: Instant) {
-        let when = self.destinations.back_off(broadcast, LONGEST_RETRY, now);
-        if let Some(group) = self.groups.find(self.destinations.key(broadcast)) {
-            self.groups.retry_at(group, when);
-        }
+        let when = self.destinations.back_off(destination, LONGEST_RETRY, cx.now);
+        self.retry_group_at(group, when);
     }
 }
 

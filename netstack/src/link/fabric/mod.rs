@@ -1,38 +1,42 @@
 //! The fabric as this port sees it: partitions, peers, groups, the paths to them, and the queue
 //! pair that each station has.
 //!
-//! This file holds what the pipelines ask. `joins.rs` follows the port and brings partitions up,
-//! and `requests.rs` talks to the subnet administrator.
+//! `unicast.rs` and `multicast.rs` serve the pipelines. `joins.rs` follows the port and brings
+//! partitions up, and `requests.rs` talks to the subnet administrator. The other files each hold one
+//! kind of state with its transitions.
 
 mod destinations;
-mod groups;
+mod group;
 mod joins;
+mod multicast;
 mod partition;
-mod peers;
+mod peer;
 mod requests;
 mod resolution;
 mod sa;
+mod unicast;
 
 use alloc::boxed::Box;
-use core::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
 
 use self::destinations::Destinations;
 pub use self::destinations::{Datagram, Recipient};
-use self::groups::Groups;
+use self::group::Group;
 use self::partition::PartitionEntry;
-pub use self::peers::PeerId;
-use self::peers::Peers;
+pub use self::peer::PeerId;
+use self::peer::Peers;
 pub use self::sa::WINDOW;
-use super::ids::{DestinationId, PartitionId, StationId};
-use super::time::{Timer, earliest};
-use super::transport::{Context, QueueId, Transport};
+use super::ids::{PartitionId, StationId};
+use super::table::Table;
+use super::time::{Jitter, Sweep, Timer, earliest};
+use super::transport::{Context, QueueId};
 use crate::adapter::{Adapter, Path, QueueConfig};
 use crate::dma::pool::{Sending, Slot};
-use crate::{Config, DropReason, Error, ErrorKind, Gid, Lid, LinkAddress, LinkState, MacAddress};
-use crate::{Mtu, Qpn, report};
+use crate::{Config, DropReason, Error, ErrorKind, Gid, LinkAddress, LinkState, MacAddress, Mtu};
 
+/// Groups that every partition joins: broadcast, and all hosts for each IP version.
+const PERMANENT_GROUPS: usize = 3;
 /// A send queue is locked memory too, so guests get short ones.
 const GUEST_SEND_DEPTH: usize = 64;
 /// After the adapter has refused a station's queue pair, it is not asked again for this long.
@@ -51,7 +55,11 @@ pub struct Fabric {
     partitions: Box<[PartitionEntry]>,
     destinations: Destinations,
     peers: Peers,
-    groups: Groups,
+    groups: Table<Group>,
+    group_sweep: Sweep,
+    /// Whether to leave a group that has lost its listeners.
+    leaves_groups: bool,
+    jitter: Jitter,
     /// By the index of a station's id.
     station_queues: Box<[Option<(PartitionId, QueueId)>]>,
     next_queue_attempt: Instant,
@@ -65,7 +73,7 @@ pub struct Fabric {
 impl Fabric {
     /// One destination for each peer and group, and one a partition for our own port.
     pub fn destination_capacity(config: &Config) -> usize {
-        config.max_peers + config.max_groups + (groups::PERMANENT + 1) * config.partitions()
+        config.max_peers + config.max_groups + (PERMANENT_GROUPS + 1) * config.partitions()
     }
 
     /// `homes` are the stations of the link's own `mac`, one a partition.
@@ -85,7 +93,10 @@ impl Fabric {
                 .collect(),
             destinations: Destinations::new(capacity, config, seed, now),
             peers: Peers::new(config.max_peers, seed),
-            groups: Groups::new(config.max_groups, config.partitions(), config.leave_groups, seed),
+            groups: Table::new(config.max_groups + PERMANENT_GROUPS * config.partitions(), seed),
+            group_sweep: Sweep::default(),
+            leaves_groups: config.leave_groups,
+            jitter: Jitter::new(!seed),
             station_queues: alloc::vec![None; config.station_capacity()].into(),
             next_queue_attempt: now,
             port_timer: Timer::default(),
@@ -105,34 +116,31 @@ impl Fabric {
 
     #[inline(always)]
     pub fn is_up(&self, id: PartitionId) -> bool {
-        self.partition(id).state().is_up()
+        self.partition(id).state.is_up()
     }
 
     /// Up if any partition is. Otherwise the state of the untagged one.
     pub fn state(&self) -> &LinkState {
-        let up = self.partitions.iter().find(|partition| partition.state().is_up());
-        up.unwrap_or(&self.partitions[0]).state()
+        let up = self.partitions.iter().find(|partition| partition.state.is_up());
+        &up.unwrap_or(&self.partitions[0]).state
     }
 
     #[inline]
     pub fn has_failed(&self) -> bool {
-        matches!(self.partitions[0].state(), LinkState::Failed(_))
+        matches!(self.partitions[0].state, LinkState::Failed(_))
     }
 
     /// The partition that carries frames with this tag, if it is up.
     #[inline(always)]
     pub fn partition_for(&self, vlan: Option<u16>) -> Result<PartitionId, DropReason> {
-        let index = self.partitions.iter().position(|partition| partition.vlan() == vlan);
+        let index = self.partitions.iter().position(|partition| partition.vlan == vlan);
         let id = PartitionId(index.ok_or(DropReason::UnmappedVlan)? as u8);
         if self.is_up(id) { Ok(id) } else { Err(DropReason::LinkDown) }
     }
 
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        earliest([
-            self.port_timer.due(),
-            self.groups.timer().due(),
-            self.destinations.deadline(now),
-        ])
+        let (port, groups) = (self.port_timer.due(), self.group_sweep.timer.due());
+        earliest([port, groups, self.destinations.deadline(now)])
     }
 
     #[inline(always)]
@@ -169,10 +177,10 @@ impl Fabric {
         (id, mac): (PartitionId, MacAddress),
     ) -> Result<QueueId, Error> {
         let (partition, slots) = (self.partition(id), cx.transport.send_pool().slots());
-        let depth = if partition.home() == station { slots } else { slots.min(GUEST_SEND_DEPTH) };
+        let depth = if partition.home == station { slots } else { slots.min(GUEST_SEND_DEPTH) };
         let config = QueueConfig {
-            pkey_index: partition.binding().map_or(0, |(index, _)| index),
-            qkey: partition.parameters().qkey,
+            pkey_index: partition.binding.map_or(0, |(index, _)| index),
+            qkey: partition.parameters.qkey,
             send_depth: depth as u32,
             max_inline: 0,
             qpn_hint: mac.qpn_hint(),
@@ -182,104 +190,37 @@ impl Fabric {
         Ok(queue)
     }
 
+    fn groups_of(&mut self, partition: PartitionId) -> impl Iterator<Item = &mut Group> {
+        self.groups.values_mut().filter(move |group| group.partition == partition)
+    }
+
     pub fn close_queue(&mut self, cx: &mut Context<impl Adapter>, station: StationId) {
         if let Some((partition, queue)) = self.station_queues[station.index()].take() {
-            if self.partition(partition).home() == station {
-                self.groups.detach(cx, partition);
+            if self.partition(partition).home == station {
+                self.groups_of(partition).for_each(|group| group.detach(cx));
             }
             cx.transport.disown_queue(queue);
         }
     }
 
-    #[inline(always)]
-    pub fn find_peer(&self, partition: PartitionId, mac: MacAddress) -> Option<PeerId> {
-        self.peers.find(partition, mac)
-    }
-
-    pub fn peer_mac(&self, peer: PeerId) -> MacAddress {
-        self.peers.mac(peer)
-    }
-
-    pub fn peer_address(&self, peer: PeerId) -> LinkAddress {
-        self.peers.address(&self.destinations, peer)
-    }
-
-    /// The source MAC for a datagram without a GRH.
-    #[inline(always)]
-    pub fn mac_of_sender(&self, partition: PartitionId, lid: Lid, qpn: Qpn) -> MacAddress {
-        self.peers.mac_of_sender(partition, lid, qpn)
-    }
-
-    /// Finds a peer or adds it. Its MAC avoids any that `is_taken`.
-    pub fn learn_peer(
-        &mut self,
-        cx: &mut Context<impl Adapter>,
-        peer: (PartitionId, LinkAddress),
-        is_taken: impl Fn(MacAddress) -> bool,
-    ) -> Option<PeerId> {
-        self.peers.learn(cx, &mut self.destinations, peer, is_taken)
-    }
-
-    /// A peer has sent from `lid`, so its unicast will come from there.
-    pub fn saw_sender(&mut self, peer: PeerId, lid: Lid) {
-        self.peers.list_sender(peer, lid);
-    }
-
-    /// An ARP or ND packet gave a peer's address with these `flags`. `lid` is where the packet came
-    /// from, if the peer itself sent it.
-    pub fn saw_claim(
-        &mut self,
-        cx: &mut Context<impl Adapter>,
-        peer: PeerId,
-        flags: u8,
-        lid: Option<Lid>,
-    ) {
-        self.peers.set_flags(peer, flags);
-        if let Some(lid) = lid {
-            self.peers.list_sender(peer, lid);
-            self.destinations.heard_from(cx, self.peers.destination(peer), lid);
-        }
-    }
-
-    pub fn peer_recipient(&mut self, peer: PeerId) -> Recipient {
-        self.peers.recipient(&self.destinations, peer)
-    }
-
-    /// `None` unless the peer's last packet took an address handle that is still current.
-    #[inline(always)]
-    pub fn cached_peer_recipient(
-        &mut self,
-        transport: &Transport<impl Adapter>,
-        peer: PeerId,
-    ) -> Option<Recipient> {
-        self.peers.cached_recipient(transport, peer)
+    pub fn peers(&self) -> &Peers {
+        &self.peers
     }
 
     /// One of our own queue pairs. The datagram goes out to the port and back.
     pub fn own_recipient(
         &mut self,
-        partition: PartitionId,
-        address: LinkAddress,
+        id: PartitionId,
+        own: LinkAddress,
         now: Instant,
     ) -> Option<Recipient> {
-        let known = self.destinations.find(partition, address.gid);
-        let destination =
-            known.or_else(|| self.destinations.acquire(partition, address.gid, now))?;
-        Some(Recipient { destination, qpn: address.qpn, shortcut: None })
+        let known = self.destinations.find(id, own.gid);
+        let destination = known.or_else(|| self.destinations.acquire(id, own.gid, now))?;
+        Some(Recipient { destination, qpn: own.qpn, shortcut: None })
     }
 
     pub fn broadcast_recipient(&self, partition: PartitionId) -> Result<Recipient, DropReason> {
-        self.partition(partition).broadcast().map(to_members).ok_or(DropReason::LinkDown)
-    }
-
-    pub fn group_recipient(
-        &mut self,
-        cx: &mut Context<impl Adapter>,
-        partition: PartitionId,
-        group: IpAddr,
-    ) -> Result<Recipient, DropReason> {
-        let key = self.group_key(partition, group);
-        self.groups.send_to(cx, &mut self.destinations, key).map(to_members)
+        self.partition(partition).broadcast.map(Recipient::members_of).ok_or(DropReason::LinkDown)
     }
 
     /// Stages a datagram, parks it, or frees its slot. The caller counts a drop.
@@ -289,71 +230,19 @@ impl Fabric {
         cx: &mut Context<impl Adapter>,
         datagram: Datagram,
     ) -> Result<(), DropReason> {
-        self.destinations.send(cx, datagram)
-    }
-
-    /// An IP group's MGID holds the partition's P_Key (RFC 4391 §4).
-    fn group_key(&self, partition: PartitionId, group: IpAddr) -> (PartitionId, Gid) {
-        (partition, Gid::for_ip_group(group, self.partition(partition).pkey()))
-    }
-
-    /// Receives a group from now `until` then, if the partition is up.
-    pub fn listen(
-        &mut self,
-        cx: &mut Context<impl Adapter>,
-        partition: PartitionId,
-        group: IpAddr,
-        until: Instant,
-    ) {
-        if self.is_up(partition) {
-            let key = self.group_key(partition, group);
-            self.groups.listen_until(cx, &mut self.destinations, key, until);
+        match datagram.to.shortcut {
+            Some(handle) => self.destinations.stage(cx, datagram, handle),
+            None => self.destinations.send_or_park(cx, datagram)?,
         }
-    }
-
-    /// Changes when a group's listeners expire. Returns whether it has any that can.
-    pub fn move_expiry(
-        &mut self,
-        partition: PartitionId,
-        group: IpAddr,
-        moved: impl Fn(Instant) -> Instant,
-    ) -> bool {
-        let id = self.groups.find(self.group_key(partition, group));
-        id.is_some_and(|id| self.groups.move_expiry(id, moved))
-    }
-
-    /// Lets none of a partition's listeners expire before `earliest`.
-    pub fn postpone_expiry(&mut self, partition: PartitionId, earliest: Instant) {
-        self.groups.postpone_expiry(partition, earliest);
+        Ok(())
     }
 
     pub fn path_to(&self, partition: PartitionId, gid: Gid) -> Option<Path> {
-        self.destinations.path(self.destinations.find(partition, gid)?)
+        self.destinations[self.destinations.find(partition, gid)?].state.path()
     }
 
     pub fn parked_slots(&self) -> impl ExactSizeIterator<Item = &Slot<Sending>> {
         self.destinations.parked_slots()
-    }
-
-    pub fn peer_reports(&self) -> impl Iterator<Item = report::Peer> {
-        self.peers.ids().map(|peer| {
-            let destination = self.peers.destination(peer);
-            report::Peer {
-                vlan: self.partition(self.destinations.key(destination).0).vlan(),
-                mac: self.peers.mac(peer),
-                address: self.peer_address(peer),
-                lid: self
-                    .destinations
-                    .path(destination)
-                    .map(|path| path.lid)
-                    .or(self.peers.lid(peer)),
-                path: self.destinations.resolution(destination),
-            }
-        })
-    }
-
-    pub fn group_reports(&self) -> impl Iterator<Item = report::Group> {
-        self.groups.reports(&self.destinations, &self.partitions)
     }
 
     /// Checks its own counts, and returns how many holds it has on queue pairs and on handles.
@@ -363,6 +252,5 @@ impl Fabric {
     }
 }
 
-fn to_members(destination: DestinationId) -> Recipient {
-    Recipient { destination, qpn: Qpn::MULTICAST, shortcut: None }
-}
+#[cfg(test)]
+mod tests;

@@ -24,29 +24,28 @@ enum Join {
 /// What to do after the broadcast join was refused.
 #[derive(Debug, PartialEq, Eq)]
 pub enum AfterRefusal {
-    /// Keep carrier, and ask again later.
-    Tolerate,
     /// Send the partition's next question at once.
     Diagnose,
-    /// Go down, and ask again later.
-    GoDown(DownReason),
+    /// Ask again later. With a reason, go down until then.
+    Retry(Option<DownReason>),
 }
 
+/// Outside the fabric it is only ever lent for reading.
 pub struct PartitionEntry {
-    vlan: Option<u16>,
+    pub vlan: Option<u16>,
     /// `None` follows the table's first entry.
-    configured: Option<PKey>,
-    binding: Option<Binding>,
+    pub(super) configured: Option<PKey>,
+    pub(super) binding: Option<Binding>,
     join: Join,
-    state: LinkState,
+    pub state: LinkState,
     /// The link's own MAC. Only its queue pair is attached to groups, so that a multicast packet
     /// takes one slot and reaches the Ethernet side once.
-    home: StationId,
-    broadcast: Option<DestinationId>,
+    pub(super) home: StationId,
+    pub(super) broadcast: Option<DestinationId>,
     /// The last answer to the broadcast join. Every other group copies it.
-    parameters: MemberRecord,
+    pub parameters: MemberRecord,
     /// The IP MTU.
-    mtu: usize,
+    pub mtu: usize,
 }
 
 impl PartitionEntry {
@@ -65,31 +64,8 @@ impl PartitionEntry {
     }
 
     #[inline(always)]
-    pub fn vlan(&self) -> Option<u16> {
-        self.vlan
-    }
-
-    #[inline(always)]
-    pub fn state(&self) -> &LinkState {
-        &self.state
-    }
-
-    #[inline(always)]
-    pub fn mtu(&self) -> usize {
-        self.mtu
-    }
-
-    #[inline(always)]
     pub fn pkey(&self) -> PKey {
         self.binding.map(|(_, pkey)| pkey).or(self.configured).unwrap_or(PKey::DEFAULT)
-    }
-
-    pub fn parameters(&self) -> &MemberRecord {
-        &self.parameters
-    }
-
-    pub fn broadcast(&self) -> Option<DestinationId> {
-        self.broadcast
     }
 
     pub fn report(&self) -> report::Partition<'_> {
@@ -98,18 +74,6 @@ impl PartitionEntry {
         let mtu = mtu.filter(|_| self.state.is_up());
         let broadcast = mtu.map(|mtu| report::Broadcast { gid, lid, qkey, mtu, rate });
         report::Partition { vlan: self.vlan, pkey: self.pkey(), state: &self.state, broadcast }
-    }
-
-    pub(super) fn home(&self) -> StationId {
-        self.home
-    }
-
-    pub(super) fn configured(&self) -> Option<PKey> {
-        self.configured
-    }
-
-    pub(super) fn binding(&self) -> Option<Binding> {
-        self.binding
     }
 
     /// What to ask about the broadcast group, unless the join is stopped.
@@ -148,12 +112,8 @@ impl PartitionEntry {
         core::mem::replace(&mut self.join, Join::Stopped) != Join::Stopped
     }
 
-    pub(super) fn unbind(&mut self) {
-        self.binding = None;
-    }
-
-    pub(super) fn start(&mut self, binding: Option<Binding>, broadcast: Option<DestinationId>) {
-        (self.binding, self.broadcast, self.join) = (binding, broadcast, Join::Joining);
+    pub(super) fn start(&mut self) {
+        self.join = Join::Joining;
     }
 
     /// Takes the group's Q_Key, rate and MTU as the partition's (RFC 4391 §4.1 and §7).
@@ -178,18 +138,15 @@ impl PartitionEntry {
 
     /// `earlier` counts the refusals in a row before this one.
     pub(super) fn refused(&mut self, status: Status, earlier: u8) -> AfterRefusal {
-        let pkey = self.pkey();
-        match status {
-            _ if self.join == Join::Joined && earlier < REFUSALS_TOLERATED => {
-                AfterRefusal::Tolerate
-            }
-            Status::TOO_FEW_COMPONENTS => AfterRefusal::GoDown(DownReason::GroupMissing(pkey)),
+        AfterRefusal::Retry(match status {
+            _ if self.join == Join::Joined && earlier < REFUSALS_TOLERATED => None,
+            Status::TOO_FEW_COMPONENTS => Some(DownReason::GroupMissing(self.pkey())),
             Status::INVALID => {
                 self.join = Join::Diagnosing;
-                AfterRefusal::Diagnose
+                return AfterRefusal::Diagnose;
             }
-            Status(status) => AfterRefusal::GoDown(DownReason::JoinRefused { pkey, status }),
-        }
+            Status(status) => Some(DownReason::JoinRefused { pkey: self.pkey(), status }),
+        })
     }
 
     /// Explains a join that was called invalid, given the answer to a look at the group.

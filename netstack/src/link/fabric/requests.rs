@@ -1,6 +1,8 @@
 //! Sends each destination's request to the subnet administrator, and passes the answer, or the
 //! lack of one, to the peer's path, the group or the partition that asked.
 
+use super::destinations::Destination;
+use super::partition::AfterRefusal;
 use super::sa::{Priority, Question, Request};
 use super::{Fabric, Joined};
 use crate::adapter::{Adapter, MAD_LEN, Management};
@@ -31,15 +33,15 @@ impl Fabric {
 
     #[cold]
     fn send_request(&mut self, cx: &mut Context<impl Adapter + Management>, id: DestinationId) {
-        let key @ (partition, gid) = self.destinations.key(id);
-        let partition = &self.partitions[partition.index()];
-        let question = match self.groups.find(key) {
-            _ if partition.broadcast() == Some(id) => partition.question(),
-            group => group.map(|group| self.groups.question(group)),
+        let Destination { partition, gid, .. } = self.destinations[id];
+        let (group, partition) = (self.groups.find((partition, gid)), self.partition(partition));
+        let question = match group {
+            _ if partition.broadcast == Some(id) => partition.question(),
+            group => group.map(|group| self.groups[group].question(self.leaves_groups)),
         };
         let question = question.unwrap_or(Question::Path);
         let (port_gid, pkey) = (cx.transport.port().gid, partition.pkey());
-        let broadcast = MemberRecord { port_gid, pkey, ..*partition.parameters() };
+        let broadcast = MemberRecord { port_gid, pkey, ..partition.parameters };
         let transaction = self.destinations.begin_request(id, question, cx.now);
         cx.counters.sa_requests += 1;
         cx.transport.send_mad(&question.compose(transaction, gid, &broadcast).emit());
@@ -55,9 +57,7 @@ impl Fabric {
             // As good as silence, and its timeout paces the retry.
             Some((_, mad)) if mad.status.is_unavailable() => None,
             Some((request, mad))
-                if request
-                    .question
-                    .is_answered_by(destinations.key(request.destination).1, &mad) =>
+                if request.question.is_answered_by(destinations[request.destination].gid, &mad) =>
             {
                 cx.counters.sa_refusals += u64::from(mad.status != Status::OK);
                 destinations.answered(cx, &request);
@@ -77,8 +77,8 @@ impl Fabric {
         mad: &Mad,
     ) -> Option<Joined> {
         let (id, is_granted) = (request.destination, mad.status == Status::OK);
-        let key @ (partition, gid) = self.destinations.key(id);
-        let Some(group) = self.groups.find(key) else {
+        let Destination { partition, gid, .. } = self.destinations[id];
+        let Some(group) = self.groups.find((partition, gid)) else {
             match mad.record {
                 Record::Path(record) if is_granted => {
                     self.destinations.confirm(cx, id, record.path)
@@ -93,25 +93,30 @@ impl Fabric {
         };
         let is_full = request.question == Question::JoinToListen;
         match (request.question, answer) {
-            (Question::Leave, _) => self.groups.left(cx, &mut self.destinations, group),
+            (Question::Leave, _) => self.group_left(cx, group),
             (Question::JoinBroadcast, Ok(record)) => {
-                let joined = self.broadcast_joined(cx, (partition, group), &record);
-                return joined.map_err(|reason| self.go_down_and_retry(cx, id, reason)).ok();
+                match self.broadcast_joined(cx, group, &record) {
+                    Ok(joined) => return Some(joined),
+                    Err(reason) => self.retry_broadcast(cx, group, Some(reason)),
+                }
             }
-            (Question::JoinBroadcast, Err(status)) => self.broadcast_refused(cx, id, status),
+            (Question::JoinBroadcast, Err(status)) => {
+                let earlier = self.destinations[id].refusals;
+                match self.partitions[partition.index()].refused(status, earlier) {
+                    AfterRefusal::Diagnose => self.destinations.ask(id, Priority::First),
+                    AfterRefusal::Retry(reason) => self.retry_broadcast(cx, group, reason),
+                }
+            }
             (Question::DescribeBroadcast, _) => {
                 let reason = self.partition(partition).diagnose(answer, cx.transport.port());
-                self.go_down_and_retry(cx, id, reason);
+                self.retry_broadcast(cx, group, Some(reason));
             }
             (_, Ok(record)) => {
-                let (qpn, granted) = (self.home_qpn(cx, partition), (group, record.path, is_full));
-                if let Err(error) = self.groups.joined(cx, &mut self.destinations, granted, qpn) {
+                if let Err(error) = self.group_joined(cx, group, record.path, is_full) {
                     log::debug!("cannot attach to {gid}: {error}");
                 }
             }
-            (_, Err(status)) => {
-                self.groups.refused(cx, &mut self.destinations, (group, status, is_full))
-            }
+            (_, Err(status)) => self.group_refused(cx, group, status, is_full),
         }
         None
     }
@@ -123,13 +128,6 @@ impl Fabric {
             self.timed_out(cx, &request);
         }
         self.destinations.expire_parked(cx);
-    }
-
-    #[inline]
-    pub fn run_group_timers(&mut self, cx: &mut Context<impl Adapter>) {
-        if self.groups.timer().is_due(cx.now) {
-            self.groups.run_timers(cx, &mut self.destinations, &self.partitions);
-        }
     }
 
     #[cold]
@@ -144,19 +142,19 @@ impl Fabric {
         }
         // The subnet manager may have moved without an event.
         self.port_timer.no_later_than(cx.now);
-        let key @ (partition, _) = self.destinations.key(id);
-        match (request.question, self.groups.find(key)) {
+        let Destination { partition, gid, timeouts, parked, .. } = self.destinations[id];
+        match (request.question, self.groups.find((partition, gid))) {
             (Question::JoinBroadcast | Question::DescribeBroadcast, _) => {
                 // Silence is no reason to go down: the fabric forwards without a subnet manager.
-                if !self.is_up(partition) && self.destinations.timeouts(id) > TIMEOUTS_TOLERATED {
+                if !self.is_up(partition) && timeouts > TIMEOUTS_TOLERATED {
                     let state = LinkState::Down(DownReason::SaSilent(sm_lid));
                     self.partitions[partition.index()].set_state(&mut cx.counters, state);
                 }
                 self.destinations.ask(id, Priority::First);
             }
-            (Question::Leave, Some(group)) => self.groups.left(cx, &mut self.destinations, group),
-            _ if self.destinations.has_parked(id) => self.destinations.ask(id, Priority::Urgent),
-            (_, Some(group)) if self.groups.is_listening(group) => {
+            (Question::Leave, Some(group)) => self.group_left(cx, group),
+            _ if parked > 0 => self.destinations.ask(id, Priority::Urgent),
+            (_, Some(group)) if self.groups[group].is_listening() => {
                 self.destinations.ask(id, Priority::Paced);
             }
             // The next packet asks again.

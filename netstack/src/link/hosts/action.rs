@@ -9,7 +9,7 @@ use crate::link::ids::{PartitionId, StationId};
 /// The wait for a slot to write a packet in.
 pub const SLOT_RETRY: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(test, derive(Clone, Copy, Debug, PartialEq))]
 pub enum Action {
     /// Ask a station whether it has this address.
     Ask(StationId, IpAddr),

@@ -18,9 +18,9 @@ pub use self::querier::{LAST_CALL, MEMBERSHIP, QUERIER_V6, RESPONSE_TIME};
 use self::querier::{Querier, Step};
 use self::sources::Sources;
 use super::ids::{MacKey, PartitionId, StationId, StationTag};
-use super::table::{Cursor, Keyed, Table};
+use super::table::{Keyed, Slab, Table};
 use super::time::{Sweep, Timer};
-use crate::translate::ip::PackedIp;
+
 use crate::{Config, MacAddress};
 
 /// How often a silent station is asked for a sign of life before it is removed.
@@ -33,15 +33,15 @@ const SEARCH_LANES: usize = 16;
 const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A MAC on the Ethernet side. The fabric gives each a queue pair of its own.
-struct Station {
-    partition: PartitionId,
-    mac: MacAddress,
+pub struct Station {
+    pub partition: PartitionId,
+    pub mac: MacAddress,
     /// Whether peers may have cached an earlier address of it.
     has_had_queue: bool,
     /// Announcing a router without the flag makes its neighbours drop their routes (RFC 4861 §7.2.5).
-    is_router: bool,
+    pub is_router: bool,
     last_heard: Instant,
-    sources: Sources,
+    pub sources: Sources,
     /// How often it has been asked since it fell silent.
     checks: u8,
 }
@@ -114,6 +114,14 @@ impl Hosts {
         MacAddress::for_driver(self.mac)
     }
 
+    pub fn stations(&self) -> &Slab<Station, StationTag> {
+        &self.stations
+    }
+
+    pub fn identity(&self, id: StationId) -> (PartitionId, MacAddress) {
+        (self.stations[id].partition, self.stations[id].mac)
+    }
+
     pub fn homes(&self) -> &[StationId] {
         &self.homes
     }
@@ -126,28 +134,12 @@ impl Hosts {
         self.stations.find(MacKey::new(partition, mac))
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = StationId> {
-        self.stations.iter().map(|(id, _)| id)
-    }
-
-    pub fn next_in(&self, partition: PartitionId, cursor: &mut Cursor) -> Option<StationId> {
-        cursor.next(&self.stations, |station| station.partition == partition)
-    }
-
-    pub fn identity(&self, id: StationId) -> (PartitionId, MacAddress) {
-        (self.stations[id].partition, self.stations[id].mac)
-    }
-
     /// Notes traffic from or to a station, which keeps it from ageing out. Returns its identity.
     #[inline(always)]
     pub fn touch(&mut self, id: StationId, now: Instant) -> (PartitionId, MacAddress) {
         let station = &mut self.stations[id];
         station.last_heard = now;
         (station.partition, station.mac)
-    }
-
-    pub fn is_router(&self, id: StationId) -> bool {
-        self.stations[id].is_router
     }
 
     pub fn set_router(&mut self, id: StationId, is_router: bool) {
@@ -257,11 +249,6 @@ impl Hosts {
         }
     }
 
-    #[inline(always)]
-    pub fn is_new_source(&self, id: StationId, ip: PackedIp) -> bool {
-        self.stations[id].sources.is_new(ip)
-    }
-
     /// A station has sent from a new address, though perhaps only as a router. Returns whether to
     /// ask it. Without a slot for the question, the next packet tries again.
     pub fn add_source(&mut self, id: StationId, ip: IpAddr, can_deliver: bool) -> bool {
@@ -345,3 +332,6 @@ impl Hosts {
         speaker.announcer.poll_action(conditions)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -27,7 +27,7 @@ pub fn ip(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<
         let sender = LinkAddress::new(arrival.received.source_qpn, grh.source);
         if let Ok(peer) = parts.learn_peer(arrival.partition, sender) {
             parts.fabric.saw_sender(peer, arrival.received.source_lid);
-            arrival.header.source = parts.fabric.peer_mac(peer);
+            arrival.header.source = parts.fabric.peers()[peer].mac;
         }
     }
     match ip.kind {
@@ -36,7 +36,7 @@ pub fn ip(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<
         // An old-style report makes our own listeners hold theirs back (RFC 2236 §3).
         Kind::Membership if membership::is_suppressing_report(arrival.bytes(parts)) => {
             let until = parts.cx.now + MEMBERSHIP;
-            parts.fabric.move_expiry(arrival.partition, ip.destination, |_| until);
+            parts.fabric.move_expiry((arrival.partition, ip.destination), |_| until);
         }
         Kind::Plain | Kind::Membership => {}
     }
@@ -108,7 +108,7 @@ fn claim(
     let is_sender =
         address.qpn == source_qpn && arrival.grh.is_none_or(|grh| grh.source == address.gid);
     parts.fabric.saw_claim(&mut parts.cx, peer, address.flags, is_sender.then_some(source_lid));
-    let mac = parts.fabric.peer_mac(peer);
+    let mac = parts.fabric.peers()[peer].mac;
     if is_sender {
         arrival.header.source = mac;
     }
@@ -128,7 +128,7 @@ pub fn mac_for(
         return Some(mac);
     }
     let peer = (address != LinkAddress::default()).then(|| parts.learn_peer(partition, address));
-    Some(parts.fabric.peer_mac(peer?.ok()?))
+    Some(parts.fabric.peers()[peer?.ok()?].mac)
 }
 
 /// The MAC of the station that has `address`.

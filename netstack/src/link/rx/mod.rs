@@ -57,8 +57,8 @@ fn convert_plain(
     let ether_type = u16_at(bytes, PAYLOAD);
     let len = ip::plain(ether_type, bytes.get(PACKET..GRH + len as usize)?)?.len;
     let (partition, destination) = hosts.touch(cx.transport.station_of(queue)?, cx.now);
-    let source = fabric.mac_of_sender(partition, source_lid, source_qpn);
-    let vlan = fabric.partition(partition).vlan();
+    let source = fabric.peers().mac_of_sender(partition, source_lid, source_qpn);
+    let vlan = fabric.partition(partition).vlan;
     fabric
         .is_up(partition)
         .then_some((EthernetHeader { destination, source, vlan, ether_type }, len))
@@ -90,8 +90,12 @@ fn convert_any(
     let is_multicast = grh.is_some_and(|grh| grh.route.gid.is_multicast());
     let header = EthernetHeader {
         destination: if is_multicast { MacAddress::BROADCAST } else { own_mac },
-        source: parts.fabric.mac_of_sender(partition, received.source_lid, received.source_qpn),
-        vlan: parts.fabric.partition(partition).vlan(),
+        source: parts.fabric.peers().mac_of_sender(
+            partition,
+            received.source_lid,
+            received.source_qpn,
+        ),
+        vlan: parts.fabric.partition(partition).vlan,
         ether_type,
     };
     let len = (received.len as usize).checked_sub(GRH_LEN + ENCAPSULATION_LEN);
@@ -127,7 +131,7 @@ fn envelope(
     let (partition, own_lid) = (parts.fabric.partition(id), parts.cx.transport.port().lid);
     let group = grh.map(|grh| grh.route.gid).filter(|gid| gid.is_multicast());
     let path = group.and_then(|gid| parts.fabric.path_to(id, gid));
-    let path = path.unwrap_or(partition.parameters().path);
+    let path = path.unwrap_or(partition.parameters.path);
     Envelope {
         source_lid: received.source_lid,
         source_qpn: received.source_qpn,
@@ -135,7 +139,7 @@ fn envelope(
         destination_qpn: if group.is_some() { Qpn::MULTICAST } else { received.queue },
         service_level: path.service_level,
         pkey: partition.pkey(),
-        qkey: partition.parameters().qkey,
+        qkey: partition.parameters.qkey,
         grh,
     }
 }

@@ -16,6 +16,11 @@ impl<A: Adapter> Transport<A> {
         self.dma.fetch()
     }
 
+    #[cold]
+    pub fn impossible(&self) -> Error {
+        self.dma.impossible()
+    }
+
     /// Ends the batch's next request. `None` if no working adapter could have written its
     /// completion, which [`Self::impossible`] then describes.
     #[inline(always)]
@@ -37,10 +42,6 @@ impl<A: Adapter> Transport<A> {
                 Some(Finished::ReceiveFailed { slot: index, error })
             }
         }
-    }
-
-    pub fn impossible(&self) -> Error {
-        self.dma.impossible()
     }
 
     #[inline(always)]

@@ -11,12 +11,12 @@ use smoltcp::time::Instant;
 
 use super::ids::StationId;
 use super::table::{Id, Keyed, Slab, Table};
-use crate::adapter::{Adapter, AddressHandle, Event, MAD_LEN, Management, PortInfo};
+use crate::adapter::{Adapter, AddressHandle, Event, MAD_LEN, Management, Path, PortInfo};
 use crate::adapter::{Received, WorkError};
 use crate::dma::engine::{Addressing, BATCH, Dma};
 use crate::dma::pool::{Pool, Receiving, Sending, Slot};
 use crate::report::WorkFailure;
-use crate::wire::datagram::Envelope;
+use crate::wire::datagram::{Envelope, Grh};
 use crate::{Config, Counters, Error, Gid, Lid, PKey, QKey, Qpn};
 
 /// The most receive slots kept back for frames that the link writes itself.
@@ -137,7 +137,6 @@ impl<A: Adapter> Transport<A> {
         self.dma.control().pkey(index)
     }
 
-    #[inline]
     pub fn poll_event(&mut self) -> Option<Event> {
         self.dma.control().poll_event()
     }
@@ -154,28 +153,23 @@ impl<A: Adapter> Transport<A> {
         self.dma.control().detach(queue, group, lid);
     }
 
-    #[inline(always)]
     pub fn send_pool(&self) -> &Pool<Sending> {
         &self.dma.send
     }
 
-    #[inline(always)]
     pub fn receive_pool(&self) -> &Pool<Receiving> {
         &self.dma.receive
     }
 
     /// The send pool and the receive pool.
-    #[inline(always)]
     pub fn pools_mut(&mut self) -> (&mut Pool<Sending>, &mut Pool<Receiving>) {
         (&mut self.dma.send, &mut self.dma.receive)
     }
 
-    #[inline(always)]
     pub fn send_pool_mut(&mut self) -> &mut Pool<Sending> {
         &mut self.dma.send
     }
 
-    #[inline(always)]
     pub fn receive_pool_mut(&mut self) -> &mut Pool<Receiving> {
         &mut self.dma.receive
     }
@@ -244,9 +238,23 @@ impl<A: Adapter> Transport<A> {
         self.observer = Some(observer);
     }
 
-    #[inline(always)]
     pub fn is_observed(&self) -> bool {
         self.observer.is_some()
+    }
+
+    /// The headers of a datagram from `queue`, but for the P_Key.
+    #[cold]
+    pub fn envelope(&self, queue: QueueId, path: Path, destination_qpn: Qpn) -> Envelope {
+        Envelope {
+            source_lid: self.port.lid,
+            source_qpn: self.queues[queue].qpn,
+            destination_lid: path.lid,
+            destination_qpn,
+            service_level: path.service_level,
+            pkey: PKey::DEFAULT,
+            qkey: self.queues[queue].qkey,
+            grh: path.is_global.then_some(Grh { source: self.port.gid, route: path.route }),
+        }
     }
 
     /// Shows the observer the payload that `select` picks from the pools.
@@ -303,3 +311,6 @@ impl<A: Adapter + Management> Transport<A> {
         })
     }
 }
+
+#[cfg(test)]
+pub mod tests;

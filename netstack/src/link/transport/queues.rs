@@ -5,7 +5,7 @@ use super::{Handle, HandleId, Queue, QueueId, Restart, Transport};
 use crate::adapter::{Adapter, Path, QueueConfig};
 use crate::link::ids::StationId;
 use crate::link::table::Cursor;
-use crate::{Counters, Error, ErrorKind, QKey, Qpn};
+use crate::{Counters, Error, ErrorKind, Qpn};
 
 impl<A: Adapter> Transport<A> {
     /// The caller owns the queue pair until it calls [`Self::disown_queue`].
@@ -24,10 +24,6 @@ impl<A: Adapter> Transport<A> {
 
     pub fn qpn(&self, queue: QueueId) -> Qpn {
         self.queues[queue].qpn
-    }
-
-    pub fn qkey(&self, queue: QueueId) -> QKey {
-        self.queues[queue].qkey
     }
 
     pub fn has_queue(&self, qpn: Qpn) -> bool {
@@ -75,7 +71,6 @@ impl<A: Adapter> Transport<A> {
         self.is_stalled = true;
     }
 
-    #[inline]
     pub fn is_stalled(&self) -> bool {
         self.is_stalled
     }

@@ -32,7 +32,7 @@ pub fn ip(
     packet: &mut Packet,
     ip: &IpPacket,
 ) -> Result<Audience, DropReason> {
-    if !origin.is_own && parts.hosts.is_new_source(origin.station, ip.source.into()) {
+    if !origin.is_own && parts.hosts.stations()[origin.station].sources.is_new(ip.source.into()) {
         let can_deliver = parts.cx.transport.receive_pool().free_slots() > 0;
         if parts.hosts.add_source(origin.station, ip.source, can_deliver) {
             messages::ask_station(parts, origin.station, ip.source);
@@ -148,7 +148,7 @@ fn membership(parts: &mut Parts<impl Adapter>, partition: PartitionId, packet: &
         // Another station, or another IP group with the same MGID, may still want it. A general
         // query finds both.
         Change::Leave => {
-            if parts.fabric.move_expiry(partition, group, |until| until.min(now + LAST_CALL)) {
+            if parts.fabric.move_expiry((partition, group), |until| until.min(now + LAST_CALL)) {
                 parts.hosts.query(now, false);
             }
         }
@@ -175,7 +175,7 @@ fn claim(
     ip: IpAddr,
 ) -> Result<(LinkAddress, Option<StationId>), DropReason> {
     let (partition, now) = (origin.partition, parts.cx.now);
-    if let Some(peer) = parts.fabric.find_peer(partition, mac) {
+    if let Some(peer) = parts.fabric.peers().find(partition, mac) {
         return Ok((parts.fabric.peer_address(peer), None));
     }
     let station =
@@ -194,7 +194,7 @@ fn address_for(
     partition: PartitionId,
     mac: MacAddress,
 ) -> Option<LinkAddress> {
-    if let Some(peer) = parts.fabric.find_peer(partition, mac) {
+    if let Some(peer) = parts.fabric.peers().find(partition, mac) {
         return Some(parts.fabric.peer_address(peer));
     }
     if mac == MacAddress::BROADCAST {

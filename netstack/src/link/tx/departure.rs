@@ -42,7 +42,7 @@ impl Origin {
         !parts.policy.every_mac_is_a_station
             && !destination.is_multicast()
             && destination != parts.hosts.driver_mac()
-            && parts.fabric.find_peer(partition, destination).is_none()
+            && parts.fabric.peers().find(partition, destination).is_none()
             && parts.hosts.find(partition, destination).is_none()
     }
 }

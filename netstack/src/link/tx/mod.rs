@@ -34,7 +34,7 @@ pub fn send(
     let (header, header_len) = EthernetHeader::parse(frame)?;
     let origin = Origin::of(parts, &header)?;
     let bytes = &frame[header_len..];
-    let mtu = parts.fabric.partition(origin.partition).mtu();
+    let mtu = parts.fabric.partition(origin.partition).mtu;
     if offload.segmentation() != Offload::GSO_NONE {
         let size = usize::from(offload.gso_size);
         let split = match offload.segmentation() {

@@ -36,7 +36,7 @@ pub fn send(
     checksum: Option<(usize, usize)>,
     next_piece: Option<&mut usize>,
 ) -> Result<(), SendError> {
-    let mtu = parts.fabric.partition(origin.partition).mtu();
+    let mtu = parts.fabric.partition(origin.partition).mtu;
     if let Some(Ok(segments)) = parts.policy.segments_tcp.then(|| Split::tcp(bytes, None, mtu)) {
         return send_pieces(parts, origin, bytes, Ok(segments), next_piece, None);
     }

@@ -65,12 +65,12 @@ fn convert_plain(
     let plain = ip::plain(origin.ether_type, packet.bytes(parts))?;
     let Parts { cx, fabric, hosts, .. } = parts;
     let queue = fabric.queue(origin.station)?;
-    let fits = plain.len <= fabric.partition(origin.partition).mtu();
-    if !fits || hosts.is_new_source(origin.station, plain.source) {
+    let fits = plain.len <= fabric.partition(origin.partition).mtu;
+    if !fits || hosts.stations()[origin.station].sources.is_new(plain.source) {
         return None;
     }
-    let peer = fabric.find_peer(origin.partition, origin.destination)?;
-    let recipient = fabric.cached_peer_recipient(&cx.transport, peer)?;
+    let peer = fabric.peers().find(origin.partition, origin.destination)?;
+    let recipient = fabric.cached_recipient(cx, peer)?;
     packet.len = plain.len;
     Some((queue, recipient))
 }
@@ -90,7 +90,7 @@ fn convert_any(
         packet.len = ip.len;
         (convert::ip(parts, origin, packet, &ip)?, Some(ip))
     };
-    if packet.len > parts.fabric.partition(partition).mtu() {
+    if packet.len > parts.fabric.partition(partition).mtu {
         // The sender can do nothing about a message that only our conversion made too big.
         if ip.is_some_and(|ip| ip.len == packet.len) {
             messages::too_big(parts, station, ether_type, |out, pool, mtu| {
@@ -101,12 +101,14 @@ fn convert_any(
     }
     let queue = parts.queue_of(station)?;
     let recipient = match audience {
-        Audience::Unicast => match parts.fabric.find_peer(partition, destination) {
+        Audience::Unicast => match parts.fabric.peers().find(partition, destination) {
             Some(peer) => parts.fabric.peer_recipient(peer),
             None if destination == parts.hosts.driver_mac() => return Ok(None),
             None => other_recipient(parts, origin, ip.as_ref())?,
         },
-        Audience::Group(group) => parts.fabric.group_recipient(&mut parts.cx, partition, group)?,
+        Audience::Group(group) => {
+            parts.fabric.group_recipient(&mut parts.cx, (partition, group))?
+        }
         Audience::Broadcast => parts.fabric.broadcast_recipient(partition)?,
     };
     Ok(Some((queue, recipient)))

@@ -1,0 +1,276 @@
+//! Multicast groups: joining them to listen or only to send (RFC 4391 §10).
+
+use core::net::IpAddr;
+
+use smoltcp::time::{Duration, Instant};
+
+use super::destinations::Recipient;
+use super::group::{Attachment, Group, GroupId, Listening, Membership};
+use super::sa::{Priority, REFUSALS_TOLERATED};
+use super::{Fabric, PERMANENT_GROUPS};
+use crate::adapter::{Adapter, Path};
+use crate::link::ids::PartitionId;
+use crate::link::table::Cursor;
+use crate::link::transport::Context;
+use crate::report::{self, Resolution};
+use crate::wire::mad::Status;
+use crate::{DropReason, Error, Gid};
+
+/// A group that we only send to can be deleted, and its MLID reused, without notice. So a packet
+/// renews a join older than this.
+const SENDER_TRUST: Duration = Duration::from_secs(4);
+/// After a pause this long, the packet also waits for the answer.
+const SENDER_PAUSE: Duration = Duration::from_secs(1);
+const SENDER_IDLE: Duration = Duration::from_secs(120);
+/// How long a new listener may go without traffic from us.
+const LONGEST_SENDER_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_LISTENER_RETRY: Duration = Duration::from_secs(32);
+
+/// An IP multicast group in a partition.
+type IpGroup = (PartitionId, IpAddr);
+
+impl Fabric {
+    /// An IP group's MGID holds the partition's P_Key (RFC 4391 §4).
+    fn group_key(&self, (partition, ip): IpGroup) -> (PartitionId, Gid) {
+        (partition, Gid::for_ip_group(ip, self.partition(partition).pkey()))
+    }
+
+    /// In a full table, a group that nobody here listens to makes room.
+    fn find_or_add_group(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        key @ (partition, gid): (PartitionId, Gid),
+    ) -> Option<GroupId> {
+        self.groups.find(key).or_else(|| {
+            // Room is kept for the permanent groups of partitions that have not started yet.
+            let unstarted = self.partitions.iter().filter(|it| it.broadcast.is_none()).count();
+            if self.groups.room() <= PERMANENT_GROUPS * unstarted {
+                let victim = self.groups.victim(|group| group.listening == Listening::No)?;
+                self.remove_group(cx, victim);
+            }
+            let destination = self.destinations.acquire(partition, gid, cx.now)?;
+            self.groups.insert(Group::new(key, destination, cx.now))
+        })
+    }
+
+    fn remove_group(&mut self, cx: &mut Context<impl Adapter>, id: GroupId) {
+        let mut group = self.groups.remove(id);
+        group.detach(cx);
+        self.destinations.release(cx, group.destination);
+    }
+
+    /// Replaces all of a partition's groups by its permanent ones, of which broadcast is the first.
+    pub(super) fn replace_groups(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        partition: PartitionId,
+        permanent: [Gid; PERMANENT_GROUPS],
+    ) {
+        let mut all = Cursor::default();
+        while let Some(id) = all.next(&self.groups, |group| group.partition == partition) {
+            self.remove_group(cx, id);
+        }
+        let ids = permanent.map(|gid| {
+            let destination = self.destinations.acquire(partition, gid, cx.now)?;
+            let group = Group::new((partition, gid), destination, cx.now);
+            self.groups
+                .insert(Group { listening: Listening::Always, ..group })
+                .and(Some(destination))
+        });
+        self.partitions[partition.index()].broadcast = ids[0];
+    }
+
+    pub fn group_recipient(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        ip: IpGroup,
+    ) -> Result<Recipient, DropReason> {
+        let id = self.find_or_add_group(cx, self.group_key(ip)).ok_or(DropReason::GroupLimit)?;
+        let group = &mut self.groups[id];
+        if group.membership != Membership::Full && cx.now >= group.answered + SENDER_TRUST {
+            let after_pause = cx.now >= group.last_used + SENDER_PAUSE;
+            self.destinations.doubt(cx, group.destination, after_pause);
+        }
+        group.last_used = cx.now;
+        Ok(Recipient::members_of(group.destination))
+    }
+
+    /// Receives a group from now `until` then.
+    pub fn listen(&mut self, cx: &mut Context<impl Adapter>, ip: IpGroup, until: Instant) {
+        let key @ (_, gid) = self.group_key(ip);
+        let Some(id) = self.find_or_add_group(cx, key) else {
+            if cx.counters.dropped(DropReason::GroupLimit) == 0 {
+                log::warn!(
+                    "the group table is full, so {gid} is not joined; listen to fewer groups"
+                );
+            }
+            return cx.counters.count_drops(DropReason::GroupLimit, 1);
+        };
+        let group = &mut self.groups[id];
+        if group.listening == Listening::No {
+            self.destinations.set_refusals(group.destination, 0);
+            self.destinations.ask(group.destination, Priority::Urgent);
+        }
+        if group.listening != Listening::Always {
+            group.listening = Listening::Until(until);
+            self.group_sweep.timer.no_later_than(until);
+        }
+    }
+
+    /// Changes when a group's listeners expire. Returns whether it has any that can.
+    pub fn move_expiry(&mut self, ip: IpGroup, moved: impl Fn(Instant) -> Instant) -> bool {
+        let id = self.groups.find(self.group_key(ip));
+        id.is_some_and(|id| self.groups[id].move_expiry(&mut self.group_sweep.timer, moved))
+    }
+
+    /// Lets none of a partition's listeners expire before `earliest`.
+    pub fn postpone_expiry(&mut self, partition: PartitionId, earliest: Instant) {
+        for group in self.groups.values_mut().filter(|group| group.partition == partition) {
+            group.move_expiry(&mut self.group_sweep.timer, |until| until.max(earliest));
+        }
+    }
+
+    /// Follows each broadcast join: renews the other groups that have listeners, and removes idle ones.
+    pub(super) fn rejoin_groups(&mut self, cx: &mut Context<impl Adapter>, broadcast: GroupId) {
+        let Group { partition, gid, .. } = self.groups[broadcast];
+        let mut all = Cursor::default();
+        while let Some(id) = all.next(&self.groups, |it| it.partition == partition && it.gid != gid)
+        {
+            let Group { destination, listening, last_used, .. } = self.groups[id];
+            if listening != Listening::No {
+                let is_new = self.destinations[destination].resolution() == Resolution::NotAsked;
+                let priority = if is_new { Priority::Urgent } else { Priority::Paced };
+                self.destinations.ask(destination, priority);
+                // Its queue pair may have been replaced. If this fails, the answer tries again.
+                let _ = self.attach(cx, id);
+            } else if cx.now >= last_used + SENDER_IDLE && !self.destinations[destination].is_asking
+            {
+                self.remove_group(cx, id);
+            }
+        }
+    }
+
+    /// Attaches the partition's home queue pair under the group's present MLID, if it should be.
+    fn attach(&mut self, cx: &mut Context<impl Adapter>, id: GroupId) -> Result<(), Error> {
+        let Group { partition, destination, .. } = self.groups[id];
+        let qpn = self.queue(self.partition(partition).home).map(|queue| cx.transport.qpn(queue));
+        let lid = self.destinations[destination].state.path().map(|path| path.lid);
+        self.groups[id].attach(cx, qpn.zip(lid))
+    }
+
+    /// A join was granted. An error is the adapter's refusal to attach to the group.
+    pub(super) fn group_joined(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: GroupId,
+        path: Path,
+        is_full: bool,
+    ) -> Result<(), Error> {
+        self.groups[id].joined(is_full, cx.now);
+        self.destinations.confirm(cx, self.groups[id].destination, path);
+        let attached = self.attach(cx, id);
+        if is_full != self.groups[id].is_listening() {
+            self.follow_listeners(cx, id);
+        }
+        attached
+    }
+
+    pub(super) fn group_refused(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: GroupId,
+        status: Status,
+        is_full: bool,
+    ) {
+        let (group, destinations) = (&mut self.groups[id], &mut self.destinations);
+        let (gid, destination) = (group.gid, group.destination);
+        let is_missing = !is_full
+            && matches!(status, Status::INVALID | Status::NO_RECORDS | Status::TOO_FEW_COMPONENTS);
+        if !is_missing && destinations[destination].drop_reason().is_none() {
+            let level = if is_full { log::Level::Warn } else { log::Level::Debug };
+            log::log!(level, "cannot join group {gid} ({status}); see the subnet manager's log");
+        }
+        group.reset(cx);
+        let is_lasting = destinations[destination].refusals >= REFUSALS_TOLERATED;
+        if is_full && status == Status::INVALID && is_lasting {
+            group.membership = Membership::Outdated;
+        }
+        let why = if is_missing { Resolution::NoListener } else { Resolution::Refused(status.0) };
+        destinations.refuse(cx, destination, why);
+        if is_full {
+            let when = destinations.back_off(destination, LONGEST_LISTENER_RETRY, cx.now);
+            self.retry_group_at(id, when);
+        } else if group.is_listening() {
+            destinations.ask(destination, Priority::Urgent);
+        } else {
+            destinations.back_off(destination, LONGEST_SENDER_RETRY, cx.now);
+        }
+    }
+
+    pub(super) fn group_left(&mut self, cx: &mut Context<impl Adapter>, id: GroupId) {
+        let destination = self.groups[id].destination;
+        self.groups[id].reset(cx);
+        self.destinations.set_state(cx, destination, self.destinations[destination].state.left());
+        if self.groups[id].is_listening() || self.destinations[destination].parked > 0 {
+            self.destinations.ask(destination, Priority::Urgent);
+        }
+    }
+
+    /// Acts on a membership that no longer matches the listeners.
+    fn follow_listeners(&mut self, cx: &mut Context<impl Adapter>, id: GroupId) {
+        let group = &mut self.groups[id];
+        if group.is_listening() {
+            return self.destinations.ask(group.destination, Priority::Urgent);
+        }
+        group.detach(cx);
+        if group.membership == Membership::Full && self.leaves_groups {
+            self.destinations.ask(group.destination, Priority::Paced);
+        } else if group.membership == Membership::Full {
+            // It is no longer renewed, so it is trusted only as far as a sender's join.
+            group.membership = Membership::Outside;
+        }
+    }
+
+    pub(super) fn retry_group_at(&mut self, id: GroupId, when: Instant) {
+        self.groups[id].retry.no_later_than(when);
+        self.group_sweep.timer.no_later_than(when);
+    }
+
+    /// Retries and renews joins, and expires listeners.
+    #[inline]
+    pub fn run_group_timers(&mut self, cx: &mut Context<impl Adapter>) {
+        while let Some(id) = self.group_sweep.next(cx.now, &self.groups, |_| true) {
+            let Group { partition, destination, listening, .. } = self.groups[id];
+            match listening {
+                Listening::Until(end) if end > cx.now => self.group_sweep.timer.no_later_than(end),
+                // Without carrier, listeners cannot answer.
+                Listening::Until(_) if self.is_up(partition) => {
+                    self.groups[id].listening = Listening::No;
+                    self.follow_listeners(cx, id);
+                }
+                _ => {}
+            }
+            if self.groups[id].retry.fire(cx.now) && self.groups[id].is_listening() {
+                let is_broadcast = self.partition(partition).broadcast == Some(destination);
+                let priority = if is_broadcast { Priority::First } else { Priority::Paced };
+                self.destinations.ask(destination, priority);
+            }
+            if let Some(when) = self.groups[id].retry.due() {
+                self.group_sweep.timer.no_later_than(when);
+            }
+        }
+    }
+
+    pub fn group_reports(&self) -> impl Iterator<Item = report::Group> {
+        self.groups.values().map(|group| report::Group {
+            vlan: self.partition(group.partition).vlan,
+            gid: group.gid,
+            lid: self.destinations[group.destination].state.path().map(|path| path.lid),
+            listening: group.is_listening(),
+            join: match group.attachment {
+                Attachment::Refused => Resolution::NotAttached,
+                _ => self.destinations[group.destination].resolution(),
+            },
+        })
+    }
+}

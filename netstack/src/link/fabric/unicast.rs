@@ -1,0 +1,96 @@
+//! Learns peers from what they send, and finds where a packet for one goes.
+
+use super::Fabric;
+use super::destinations::Recipient;
+use super::peer::{Peer, PeerId};
+use crate::adapter::Adapter;
+use crate::link::ids::PartitionId;
+use crate::link::transport::Context;
+use crate::{Lid, LinkAddress, MacAddress, report};
+
+impl Fabric {
+    pub fn peer_address(&self, id: PeerId) -> LinkAddress {
+        let Peer { flags, qpn, destination, .. } = self.peers[id];
+        LinkAddress { flags, qpn, gid: self.destinations[destination].gid }
+    }
+
+    /// Finds a peer or adds it, forgetting another if need be. Its MAC avoids any that `is_taken`.
+    pub fn learn_peer(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        partition: PartitionId,
+        address: LinkAddress,
+        is_taken: impl Fn(MacAddress) -> bool,
+    ) -> Option<PeerId> {
+        let mut candidates = (0..=u8::MAX).map(|attempt| MacAddress::for_peer(address, attempt));
+        let mac = loop {
+            let mac = candidates.next()?;
+            match self.peers.find(partition, mac) {
+                Some(id) if self.peer_address(id).same_interface(address) => return Some(id),
+                None if !is_taken(mac) => break mac,
+                _ => {}
+            }
+        };
+        if let Some(forgotten) = self.peers.make_room() {
+            self.destinations.release(cx, forgotten.destination);
+            cx.counters.peers_forgotten += 1;
+        }
+        let destination = self.destinations.acquire(partition, address.gid, cx.now)?;
+        self.peers.insert(partition, mac, address, destination)
+    }
+
+    /// A peer has sent from `lid`, so its unicast will come from there.
+    pub fn saw_sender(&mut self, id: PeerId, lid: Lid) {
+        self.peers.list_sender(id, lid);
+    }
+
+    /// An ARP or ND packet gave a peer's address with these `flags`. `lid` is where the packet came
+    /// from, if the peer itself sent it.
+    pub fn saw_claim(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: PeerId,
+        flags: u8,
+        lid: Option<Lid>,
+    ) {
+        self.peers.set_flags(id, flags);
+        if let Some(lid) = lid {
+            self.peers.list_sender(id, lid);
+            self.destinations.heard_from(cx, self.peers[id].destination, lid);
+        }
+    }
+
+    pub fn peer_recipient(&mut self, id: PeerId) -> Recipient {
+        let destination = &self.destinations[self.peers[id].destination];
+        if let Some(path) = destination.state.path() {
+            self.peers.list_sender(id, path.lid);
+        }
+        self.peers.send_by(id, destination.handle.filter(|_| destination.state.is_confirmed()))
+    }
+
+    /// The same without a look at the destination, which among thousands would miss the cache.
+    /// `None` unless the peer's last packet took an address handle that is still current.
+    #[inline(always)]
+    pub fn cached_recipient(
+        &mut self,
+        cx: &Context<impl Adapter>,
+        id: PeerId,
+    ) -> Option<Recipient> {
+        let handle = self.peers[id].shortcut.filter(|&handle| cx.transport.is_current(handle))?;
+        Some(self.peers.send_by(id, Some(handle)))
+    }
+
+    pub fn peer_reports(&self) -> impl Iterator<Item = report::Peer> {
+        self.peers.iter().map(|(id, peer)| {
+            let destination = &self.destinations[peer.destination];
+            let last_heard = Some(peer.lid).filter(|lid| lid.is_unicast());
+            report::Peer {
+                vlan: self.partition(peer.partition).vlan,
+                mac: peer.mac,
+                address: self.peer_address(id),
+                lid: destination.state.path().map(|path| path.lid).or(last_heard),
+                path: destination.resolution(),
+            }
+        })
+    }
+}
