@@ -1,5 +1,6 @@
 //! `Link` on the in-process fabric, under a manual clock: short stories that never sleep.
 
+mod adapters;
 mod addresses;
 mod bridging;
 mod dhcp;

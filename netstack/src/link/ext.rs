@@ -110,7 +110,7 @@ impl<A: Adapter + Management> LinkExt<A> for Link<A> {
     }
 
     fn detach(mut self) -> Detached {
-        self.stop(&LinkState::Down(DownReason::PortDown));
+        self.stop(&LinkState::Down(DownReason::Joining));
         let Parts { mut cx, hosts, inbox, dhcp, policy, .. } = self.parts;
         let unsent = cx.transport.staged_sends() + self.tokens.written.len();
         cx.counters.count_drops(DropReason::LinkDown, unsent + inbox.len());
