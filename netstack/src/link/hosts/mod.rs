@@ -20,7 +20,6 @@ use self::sources::Sources;
 use super::ids::{MacKey, PartitionId, StationId, StationTag};
 use super::table::{Keyed, Slab, Table};
 use super::time::{Sweep, Timer};
-
 use crate::{Config, MacAddress};
 
 /// How often a silent station is asked for a sign of life before it is removed.
