@@ -33,6 +33,8 @@ pub struct Runtime {
     options: PortOptions,
     mac: MacAddress,
     addresses: BTreeSet<IpAddr>,
+    /// The addresses that the link has. They lag behind while the adapter is away.
+    applied: BTreeSet<IpAddr>,
     max_addresses: usize,
     is_router: bool,
     started: Instant,
@@ -45,8 +47,6 @@ struct Away {
     link: Detached,
     state: LinkState,
     mtu: usize,
-    /// The addresses that the link had when the adapter went.
-    addresses: BTreeSet<IpAddr>,
     retry_at: Instant,
 }
 
@@ -74,6 +74,7 @@ impl Runtime {
             reopens: 0,
             options,
             addresses: BTreeSet::new(),
+            applied: BTreeSet::new(),
             max_addresses,
             is_router: false,
             started,
@@ -104,7 +105,6 @@ impl Runtime {
             mtu: link.mtu(),
             link: link.detach(),
             state: LinkState::Down(DownReason::Adapter(why)),
-            addresses: self.addresses.clone(),
             retry_at: Instant::now() + REOPEN_INTERVAL,
         });
     }
@@ -117,12 +117,10 @@ impl Runtime {
             Err(error) => Err((away.link, error)),
         };
         match attached {
-            Ok(mut link) => {
+            Ok(link) => {
                 log::info!("the adapter of {} is back", self.device);
-                link.set_router(self.is_router);
-                away.addresses.difference(&self.addresses).for_each(|&it| link.remove_address(it));
-                self.addresses.iter().for_each(|&address| link.add_address(address));
                 self.link = Some(link);
+                self.update_link();
                 self.reopens += 1;
             }
             Err((link, error)) => {
@@ -250,24 +248,23 @@ impl Runtime {
 
     /// Sets the addresses that the link announces, up to `max_addresses`.
     pub fn set_addresses(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
-        let addresses: BTreeSet<_> = addresses.into_iter().take(self.max_addresses).collect();
-        if let Some(link) = &mut self.link {
-            for &old in self.addresses.difference(&addresses) {
-                link.remove_address(old);
-            }
-            for &new in addresses.difference(&self.addresses) {
-                link.add_address(new);
-            }
-        }
-        self.addresses = addresses;
+        self.addresses = addresses.into_iter().take(self.max_addresses).collect();
+        self.update_link();
     }
 
     /// Sets whether IPv6 announcements say that this host is a router.
     pub fn set_router(&mut self, is_router: bool) {
         self.is_router = is_router;
-        if let Some(link) = &mut self.link {
-            link.set_router(is_router);
-        }
+        self.update_link();
+    }
+
+    /// Tells the link, if it is there, what has changed.
+    fn update_link(&mut self) {
+        let Some(link) = &mut self.link else { return };
+        link.set_router(self.is_router);
+        self.applied.difference(&self.addresses).for_each(|&old| link.remove_address(old));
+        self.addresses.difference(&self.applied).for_each(|&new| link.add_address(new));
+        self.applied.clone_from(&self.addresses);
     }
 
     #[inline]

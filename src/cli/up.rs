@@ -1,9 +1,8 @@
 //! `ipoib up`: runs the driver in the foreground.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
-use crate::daemon::control::channel;
+use crate::daemon::control::mailbox::Mailbox;
 use crate::daemon::process::logging::Verbosity;
 use crate::daemon::process::{output, signals};
 use crate::daemon::settings::{Settings, file};
@@ -23,19 +22,17 @@ pub struct Arguments {
     check: bool,
 }
 
-pub fn run(arguments: Arguments, verbosity: Verbosity) -> anyhow::Result<ExitCode> {
+pub fn run(arguments: Arguments, verbosity: Verbosity) -> anyhow::Result<()> {
     // Signals come first, since even reading the file may block.
-    let (remote, inbox) = channel::channel()?;
-    signals::stop_on_signals(&remote.doorbell)?;
+    let mailbox = Mailbox::create()?;
+    signals::stop_on_signals(mailbox)?;
 
     let file = arguments.config.as_deref().map(file::load).transpose()?.unwrap_or_default();
     verbosity.apply(file.log_level.unwrap_or(log::Level::Info));
     let settings = arguments.settings.or(file.settings);
     settings.check()?;
     if arguments.check {
-        output::print(&file::render(&settings))?;
-    } else {
-        crate::daemon::run(&settings, &remote, inbox)?;
+        return output::print(&file::render(&settings));
     }
-    Ok(ExitCode::SUCCESS)
+    crate::daemon::run(&settings, mailbox)
 }

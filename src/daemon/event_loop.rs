@@ -9,7 +9,7 @@ use ipoib_netstack::{DownReason, ErrorKind, Link, LinkState};
 use rustix::event::{PollFd, PollFlags};
 
 use super::capture::Capture;
-use super::control::channel::{Command, Inbox};
+use super::control::mailbox::{Command, Mailbox};
 use super::control::snapshot::Snapshot;
 use super::frontend::{self, Pump, Tap};
 use super::host::{HostInterface, HostView, InterfaceName};
@@ -27,7 +27,7 @@ pub struct EventLoop {
     /// Declared first, so that at exit the interface is removed before the slow closing of the port.
     pump: Pump,
     runtime: Runtime,
-    inbox: Inbox,
+    mailbox: &'static Mailbox,
     supervisor: Supervisor,
     busy_poll: Duration,
     host: HostView,
@@ -42,7 +42,11 @@ pub struct EventLoop {
 
 impl EventLoop {
     /// Opens the port, and creates the interface with no carrier.
-    pub fn open(settings: &Settings, inbox: Inbox, supervisor: Supervisor) -> anyhow::Result<Self> {
+    pub fn open(
+        settings: &Settings,
+        mailbox: &'static Mailbox,
+        supervisor: Supervisor,
+    ) -> anyhow::Result<Self> {
         let name = settings.name();
         frontend::check_host(settings)?;
         let device = settings.device.clone().unwrap_or_default();
@@ -56,7 +60,7 @@ impl EventLoop {
             name,
             pump: Pump::new(tap),
             runtime,
-            inbox,
+            mailbox,
             supervisor,
             busy_poll: settings.busy_poll.unwrap_or_default(),
             host: HostView::default(),
@@ -84,8 +88,8 @@ impl EventLoop {
     /// Waits briefly until each partition is up or has a reason not to be, and sets the MTU. The
     /// carrier stays off.
     pub fn wait_for_joins(&mut self) -> anyhow::Result<()> {
-        let doorbell = &*self.inbox.doorbell;
-        self.runtime.run_until([PollFd::new(doorbell, PollFlags::IN)], JOIN_LIMIT, |runtime| {
+        let mailbox = self.mailbox;
+        self.runtime.run_until([PollFd::new(mailbox, PollFlags::IN)], JOIN_LIMIT, |runtime| {
             if let LinkState::Failed(error) = runtime.state() {
                 return Err(error.clone().into());
             }
@@ -95,7 +99,7 @@ impl EventLoop {
             if is_under_way {
                 self.pump.turn(runtime)?;
             }
-            anyhow::Ok(!is_under_way || doorbell.is_stopping())
+            anyhow::Ok(!is_under_way || mailbox.is_stopping())
         })?;
         self.follow_mtu();
         self.pump.tap().commit().with_context(|| format!("cannot make {} persistent", self.name))
@@ -106,7 +110,7 @@ impl EventLoop {
         self.follow_link()?;
         self.supervisor.notify("READY=1");
         let mut idle_since = None;
-        while !self.inbox.doorbell.is_stopping() {
+        while !self.mailbox.is_stopping() {
             let reopens = self.runtime.reopens();
             self.runtime.poll();
             if self.runtime.reopens() != reopens
@@ -141,8 +145,8 @@ impl EventLoop {
         // While a frame waits for send slots, the next ones wait in the kernel.
         let frames = if self.pump.is_blocked() { PollFlags::empty() } else { PollFlags::IN };
         let tap = PollFd::new(self.pump.tap(), frames);
-        let doorbell = PollFd::new(&*self.inbox.doorbell, PollFlags::IN);
-        let Some([tap, doorbell]) = self.runtime.sleep([tap, doorbell], timeout)? else {
+        let mail = PollFd::new(self.mailbox, PollFlags::IN);
+        let Some([tap, mail]) = self.runtime.sleep([tap, mail], timeout)? else {
             self.pump.expect_frames();
             return Ok(());
         };
@@ -152,8 +156,8 @@ impl EventLoop {
         if !tap.is_empty() {
             self.pump.expect_frames();
         }
-        if !doorbell.is_empty() {
-            self.inbox.doorbell.silence();
+        if !mail.is_empty() {
+            self.mailbox.silence();
         }
         Ok(())
     }
@@ -208,12 +212,11 @@ impl EventLoop {
     }
 
     fn run_commands(&mut self) {
-        for _ in 0..self.inbox.commands.len() {
-            match self.inbox.commands.try_recv() {
+        for command in self.mailbox.commands() {
+            match command {
                 // It fails only if the client has stopped waiting.
-                Ok(Command::Snapshot(answer)) => drop(answer.try_send(self.snapshot())),
-                Ok(Command::HostChanged(host)) => self.follow_host(host),
-                Err(_) => break,
+                Command::Snapshot(answer) => drop(answer.try_send(self.snapshot())),
+                Command::HostChanged(host) => self.follow_host(host),
             }
         }
     }

@@ -13,7 +13,7 @@ use std::thread;
 use anyhow::Context;
 
 use self::capture::PendingCapture;
-use self::control::channel::{Command, Inbox, Remote};
+use self::control::mailbox::{Command, Mailbox};
 use self::control::{endpoint, metrics};
 use self::event_loop::EventLoop;
 use self::host::Monitor;
@@ -22,10 +22,10 @@ use self::process::user::Account;
 use self::settings::Settings;
 
 /// Does what needs privileges, gives them up, starts the other threads, and carries traffic until
-/// `remote` asks it to stop.
-pub fn run(settings: &Settings, remote: &Remote, inbox: Inbox) -> anyhow::Result<()> {
+/// it is asked to stop.
+pub fn run(settings: &Settings, mailbox: &'static Mailbox) -> anyhow::Result<()> {
     let account = settings.user.as_deref().map(Account::find).transpose()?;
-    let mut driver = EventLoop::open(settings, inbox, Supervisor::from_environment())?;
+    let mut driver = EventLoop::open(settings, mailbox, Supervisor::from_environment())?;
     let metrics = settings.metrics.map(metrics::listen).transpose()?;
     let status = endpoint::publish(driver.interface())
         .inspect_err(|error| log::warn!("`ipoib status` will not work: {error:#}"));
@@ -47,16 +47,15 @@ pub fn run(settings: &Settings, remote: &Remote, inbox: Inbox) -> anyhow::Result
     if let Some(capture) = capture {
         driver.record(capture.start()?);
     }
-    spawn("monitor", remote, |remote| {
-        if let Err(error) = follow_host(monitor, remote) {
-            log::warn!("cannot watch the interface: {error}; new addresses will not be announced");
-        }
+    spawn("monitor", move || {
+        let Err(error) = monitor.follow(|host| mailbox.send(Command::HostChanged(host)));
+        log::warn!("cannot watch the interface: {error}; new addresses will not be announced");
     })?;
     if let Ok(listener) = status {
-        spawn("status", remote, |remote| endpoint::serve(listener, remote))?;
+        spawn("status", move || endpoint::serve(listener, mailbox))?;
     }
     if let Some(listener) = metrics {
-        spawn("metrics", remote, |remote| metrics::serve(listener, remote))?;
+        spawn("metrics", move || metrics::serve(listener, mailbox))?;
     }
     driver.run()?;
     log::info!("{}: stopped", settings.name());
@@ -64,22 +63,8 @@ pub fn run(settings: &Settings, remote: &Remote, inbox: Inbox) -> anyhow::Result
 }
 
 /// The threads end with the process.
-fn spawn(
-    name: &str,
-    remote: &Remote,
-    work: impl FnOnce(&Remote) + Send + 'static,
-) -> anyhow::Result<()> {
-    let remote = remote.clone();
-    let thread = thread::Builder::new().name(name.into()).spawn(move || work(&remote));
-    thread.map(drop).with_context(|| {
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {
+    thread::Builder::new().name(name.into()).spawn(work).map(drop).with_context(|| {
         format!("cannot start the {name} thread (is the limit of processes, ulimit -u, too low?)")
     })
-}
-
-fn follow_host(mut monitor: Monitor, remote: &Remote) -> std::io::Result<()> {
-    monitor.wait()?;
-    while remote.send(Command::HostChanged(monitor.view()?)) {
-        monitor.wait()?;
-    }
-    Ok(())
 }

@@ -3,15 +3,14 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use crossbeam_channel::Receiver;
 use ipnet::IpNet;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::Envelope;
-use ipoib_netstack::report::Pools;
-use ipoib_netstack::{Counters, Link, LinkAddress, MacAddress};
+use ipoib_netstack::{LinkAddress, MacAddress};
 
-use crate::port::Port;
+use crate::runtime::Runtime;
 
 pub const GONE: &str = "the software adapter is gone";
 /// The two nodes. The first sends the pings and the TCP stream.
@@ -56,8 +55,8 @@ pub trait Nodes {
     /// Sends `data` from the first node to the second over TCP, and returns what arrived.
     fn transfer(&mut self, data: &[u8]) -> anyhow::Result<Vec<u8>>;
 
-    /// Lets the traffic end, audits the links, and stops.
-    fn finish(self: Box<Self>) -> anyhow::Result<[Ledger; 2]>;
+    /// Stops both stacks, and lends their links.
+    fn stop(&mut self) -> anyhow::Result<[&mut Runtime; 2]>;
 }
 
 pub struct Identity {
@@ -69,8 +68,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn of(link: Option<&mut Link<Port>>) -> anyhow::Result<Self> {
-        let link = link.context(GONE)?;
+    pub fn of(runtime: &mut Runtime) -> anyhow::Result<Self> {
+        let link = runtime.link_mut().context(GONE)?;
         let address = link.stations().find_map(|station| station.address);
         let address = address.with_context(|| format!("the link is {}", link.state()))?;
         let (keep, arp_datagram) = crossbeam_channel::bounded(1);
@@ -94,19 +93,4 @@ fn asks_for_second_node(arp: &[u8]) -> bool {
 
 pub fn is_arp_request(frame: &[u8]) -> bool {
     frame.get(12..14) == Some(&ARP) && asks_for_second_node(&frame[14..])
-}
-
-pub struct Ledger {
-    pub pools: Pools,
-    pub counters: Counters,
-}
-
-impl Ledger {
-    /// Audits a link. `None` while it has sends outstanding.
-    pub fn of(link: Option<&Link<Port>>) -> anyhow::Result<Option<Self>> {
-        let link = link.context(GONE)?;
-        link.audit().map_err(|why| anyhow!("the audit of the pools failed: {why}"))?;
-        let (pools, counters) = (link.pools(), link.counters().clone());
-        Ok((pools.send.free == pools.send.slots).then_some(Self { pools, counters }))
-    }
 }

@@ -10,10 +10,11 @@ use smoltcp::phy::{Device, Loopback, Medium, RxToken};
 use smoltcp::socket::{icmp, tcp};
 use smoltcp::wire::IpCidr;
 
-use super::nodes::{CAST, GONE, Identity, Ledger, Nodes, PATIENCE, Role, Stage, is_arp_request};
+use super::nodes::{CAST, GONE, Identity, Nodes, PATIENCE, Role, Stage, is_arp_request};
 use super::ping::Echo;
 use crate::interface::Interface;
 use crate::port::DeviceName;
+use crate::runtime::Runtime;
 
 const TCP_PORT: u16 = 9;
 const TCP_BUFFER_LEN: usize = 256 << 10;
@@ -48,7 +49,7 @@ pub fn start(fabric: &DeviceName) -> anyhow::Result<Stage> {
         Ok(nodes.iter().all(|node| node.interface.state().is_up()).then_some(()))
     })
     .context("the links did not come up")?;
-    let [first, second] = nodes.each_mut().map(|node| node.interface.parts().0.link_mut());
+    let [first, second] = nodes.each_mut().map(|node| node.interface.parts().0);
     Ok(Stage {
         kind: "each a smoltcp stack inside this process",
         identities: [Identity::of(first)?, Identity::of(second)?],
@@ -145,11 +146,7 @@ impl Nodes for SmoltcpNodes {
         Ok(arrived)
     }
 
-    fn finish(mut self: Box<Self>) -> anyhow::Result<[Ledger; 2]> {
-        run_until(&mut self.nodes, |nodes| {
-            let [first, second] = nodes.each_ref().map(|node| Ledger::of(node.interface.link()));
-            Ok(first?.zip(second?).map(Into::into))
-        })
-        .context("the last sends have not completed")
+    fn stop(&mut self) -> anyhow::Result<[&mut Runtime; 2]> {
+        Ok(self.nodes.each_mut().map(|node| node.interface.parts().0))
     }
 }

@@ -3,12 +3,15 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
+use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::Envelope;
-use ipoib_netstack::{LinkAddress, MacAddress};
+use ipoib_netstack::{Link, LinkAddress, MacAddress};
 
-use super::nodes::{CAST, Ledger, Stage};
+use super::nodes::{CAST, GONE, PATIENCE, Stage};
 use crate::daemon::process::output;
+use crate::port::Port;
+use crate::runtime::Runtime;
 
 const TRANSFER_LEN: usize = 16 << 20;
 const ECHO_HEADER_LEN: usize = 8;
@@ -55,7 +58,8 @@ pub fn tell(Stage { kind, identities, mut nodes }: Stage) -> anyhow::Result<()> 
     say!("  {} bytes arrived intact in {seconds:.3} s ({rate:.2} Gb/s).", arrived.len());
 
     say!("\n4. Every packet lay in a pool that was registered before the first one was sent.\n");
-    show_ledgers(&nodes.finish()?)?;
+    let [first, second] = nodes.stop()?.map(audit);
+    show_pools([first?, second?])?;
     say!("\nNext: `ipoib doctor` checks a real adapter, and `ipoib up` runs on it.");
     Ok(())
 }
@@ -110,11 +114,21 @@ impl Fields<'_> {
     }
 }
 
-fn show_ledgers(ledgers: &[Ledger; 2]) -> anyhow::Result<()> {
+/// Waits for the last sends to complete, and checks that each buffer has one owner.
+fn audit(runtime: &mut Runtime) -> anyhow::Result<&Link<Port>> {
+    let is_idle = runtime.run_until([], PATIENCE, |runtime| {
+        let link = runtime.link().context(GONE)?;
+        link.audit().map_err(|why| anyhow!("the audit of the pools failed: {why}"))?;
+        anyhow::Ok(link.pools().send.free == link.pools().send.slots)
+    })?;
+    runtime.link().filter(|_| is_idle).context("the last sends have not completed")
+}
+
+fn show_pools(links: [&Link<Port>; 2]) -> anyhow::Result<()> {
     say!("  node   pool     datagrams  slots   free  posted  held  parked");
     let mut slots = 0;
-    for (role, Ledger { pools, counters }) in CAST.iter().zip(ledgers) {
-        let name = role.name;
+    for (role, link) in CAST.iter().zip(links) {
+        let (name, pools, counters) = (role.name, link.pools(), link.counters());
         for (pool_name, pool, datagrams) in [
             ("send", pools.send, counters.sent_packets),
             ("receive", pools.receive, counters.received_packets),
@@ -130,8 +144,8 @@ fn show_ledgers(ledgers: &[Ledger; 2]) -> anyhow::Result<()> {
         }
     }
     say!("\n  All {slots} buffers are accounted for.");
-    for (role, ledger) in CAST.iter().zip(ledgers) {
-        for (reason, count) in ledger.counters.drops().filter(|&(_, count)| count != 0) {
+    for (role, link) in CAST.iter().zip(links) {
+        for (reason, count) in link.counters().drops().filter(|&(_, count)| count != 0) {
             say!("  {} dropped {count} as {reason}: {}", role.name, reason.meaning());
         }
     }

@@ -15,13 +15,14 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, eth};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::UnshareFlags;
 
-use super::nodes::{CAST, Identity, Ledger, Nodes, PATIENCE, Role, Stage, is_arp_request};
+use super::nodes::{CAST, Identity, Nodes, PATIENCE, Role, Stage, is_arp_request};
 use super::ping;
-use crate::daemon::control::channel::{self, Remote};
+use crate::daemon::control::mailbox::Mailbox;
 use crate::daemon::event_loop::EventLoop;
 use crate::daemon::process::systemd::Supervisor;
 use crate::daemon::settings::Settings;
 use crate::port::DeviceName;
+use crate::runtime::Runtime;
 
 struct TapNodes {
     nodes: [Node; 2],
@@ -32,9 +33,10 @@ struct TapNodes {
 }
 
 struct Node {
-    remote: Remote,
-    /// `None` once it has been stopped.
+    mailbox: &'static Mailbox,
+    /// The driver is in this thread while it runs, and in `stopped` afterwards.
     thread: Option<JoinHandle<anyhow::Result<EventLoop>>>,
+    stopped: Option<EventLoop>,
 }
 
 /// Must be called while the process has one thread, which it moves to a new network namespace.
@@ -79,14 +81,14 @@ impl Node {
     fn start(role: &Role, fabric: &DeviceName) -> anyhow::Result<(Self, Identity)> {
         let address = role.addresses().into();
         let settings = Settings { device: Some(fabric.clone()), address, ..Settings::default() };
-        let (remote, inbox) = channel::channel()?;
-        let mut driver = EventLoop::open(&settings, inbox, Supervisor::default())?;
+        let mailbox = Mailbox::create()?;
+        let mut driver = EventLoop::open(&settings, mailbox, Supervisor::default())?;
         driver.wait_for_joins()?;
 
-        let identity = Identity::of(driver.runtime().link_mut())?;
+        let identity = Identity::of(driver.runtime())?;
         let interface = driver.interface();
         let thread = thread::Builder::new().spawn(move || driver.run().map(|()| driver))?;
-        let node = Self { remote, thread: Some(thread) };
+        let node = Self { mailbox, thread: Some(thread), stopped: None };
         // Until the kernel has seen the carrier, it would drop the ARP request that the story shows.
         let deadline = Instant::now() + PATIENCE;
         while !interface.describe()?.is_some_and(|it| it.is_running) {
@@ -96,10 +98,10 @@ impl Node {
         Ok((node, identity))
     }
 
-    fn stop(&mut self) -> anyhow::Result<EventLoop> {
-        self.remote.doorbell.stop();
+    fn stop(&mut self) -> anyhow::Result<&mut Runtime> {
+        self.mailbox.stop();
         let ended = self.thread.take().and_then(|thread| thread.join().ok());
-        ended.context("a node's thread panicked")?
+        Ok(self.stopped.insert(ended.context("a node's thread panicked")??).runtime())
     }
 }
 
@@ -140,19 +142,8 @@ impl Nodes for TapNodes {
         })
     }
 
-    fn finish(mut self: Box<Self>) -> anyhow::Result<[Ledger; 2]> {
+    fn stop(&mut self) -> anyhow::Result<[&mut Runtime; 2]> {
         let [first, second] = self.nodes.each_mut().map(Node::stop);
-        let (mut first, mut second) = (first?, second?);
-        Ok([audit(&mut first)?, audit(&mut second)?])
+        Ok([first?, second?])
     }
-}
-
-/// Waits for the last sends to complete.
-fn audit(driver: &mut EventLoop) -> anyhow::Result<Ledger> {
-    let mut ledger = None;
-    driver.runtime().run_until([], PATIENCE, |runtime| {
-        ledger = Ledger::of(runtime.link())?;
-        anyhow::Ok(ledger.is_some())
-    })?;
-    ledger.context("the last sends have not completed")
 }

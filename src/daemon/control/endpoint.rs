@@ -14,7 +14,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::channel::Remote;
+use super::mailbox::Mailbox;
 use super::server::{self, Request};
 use crate::credentials::peer_user;
 use crate::daemon::host::{HostInterface, InterfaceName};
@@ -40,10 +40,10 @@ pub fn publish(interface: HostInterface) -> anyhow::Result<UnixListener> {
     Ok(listener)
 }
 
-pub fn serve(listener: UnixListener, remote: &Remote) {
+pub fn serve(listener: UnixListener, mailbox: &Mailbox) {
     let json =
         |status: &_| (serde_json::to_string_pretty(status).unwrap_or_default() + "\n").into();
-    server::serve(listener.into(), remote, |_| Request::ForStatus, json);
+    server::serve(listener.into(), mailbox, |_| Request::ForStatus, json);
 }
 
 /// The status of the interface's driver, in JSON.

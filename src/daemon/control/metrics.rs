@@ -11,7 +11,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::channel::Remote;
+use super::mailbox::Mailbox;
 use super::server::{self, Request};
 use super::status::Status;
 
@@ -31,8 +31,8 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     Ok(listener)
 }
 
-pub fn serve(listener: TcpListener, remote: &Remote) {
-    server::serve(listener.into(), remote, parse, |status| response("200 OK", &render(status)));
+pub fn serve(listener: TcpListener, mailbox: &Mailbox) {
+    server::serve(listener.into(), mailbox, parse, |status| response("200 OK", &render(status)));
 }
 
 fn parse(bytes: &[u8]) -> Request {

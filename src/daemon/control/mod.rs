@@ -1,7 +1,7 @@
 //! How the running daemon is reached from outside: `ipoib status` and `--metrics`.
 
-pub mod channel;
 pub mod endpoint;
+pub mod mailbox;
 pub mod metrics;
 mod server;
 pub mod snapshot;

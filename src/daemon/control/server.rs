@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 
-use super::channel::Remote;
+use super::mailbox::Mailbox;
 use super::status::Status;
 
 /// A further client takes the place of the oldest.
@@ -39,7 +39,7 @@ struct Client {
 /// Gives each connection one answer, and never returns. `listener` must not block.
 pub fn serve(
     listener: OwnedFd,
-    remote: &Remote,
+    mailbox: &Mailbox,
     parse: fn(&[u8]) -> Request,
     encode: fn(&Status) -> Vec<u8>,
 ) {
@@ -52,7 +52,7 @@ pub fn serve(
         // All who ask in one round share one status.
         let mut shared = None;
         let mut answer = || {
-            let fresh = || Some(Rc::from(encode(&remote.snapshot()?.into_status())));
+            let fresh = || Some(Rc::from(encode(&mailbox.ask_for_snapshot()?.into_status())));
             shared.get_or_insert_with(fresh).clone()
         };
         clients.retain_mut(|client| {

@@ -1,5 +1,6 @@
 //! Follows what the host does to our interface: addresses, forwarding, its MAC and its bridge.
 
+use std::convert::Infallible;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -25,7 +26,6 @@ pub struct HostView {
 pub struct Monitor {
     interface: HostInterface,
     notifications: OwnedFd,
-    buffer: Vec<u8>,
 }
 
 impl Monitor {
@@ -37,7 +37,7 @@ impl Monitor {
             libc::RTNLGRP_IPV6_NETCONF,
         ];
         let notifications = netlink::open(groups.iter().map(|group| 1 << (group - 1)).sum())?;
-        Ok(Self { interface, notifications, buffer: vec![0; netlink::DATAGRAM_LEN] })
+        Ok(Self { interface, notifications })
     }
 
     /// Reads everything afresh, so that a lost notification does no harm.
@@ -51,23 +51,26 @@ impl Monitor {
         })
     }
 
-    /// Blocks until the view may have changed. A burst of changes counts once.
-    pub fn wait(&mut self) -> io::Result<()> {
-        let mut changed = false;
+    /// Shows `report` the view whenever it may have changed. A burst of changes counts once.
+    pub fn follow(&self, report: impl Fn(HostView)) -> io::Result<Infallible> {
+        let (mut buffer, mut changed) = (vec![0; netlink::DATAGRAM_LEN], false);
         loop {
             let flags = if changed { RecvFlags::DONTWAIT } else { RecvFlags::empty() };
-            match net::recv(&self.notifications, &mut self.buffer[..], flags) {
+            match net::recv(&self.notifications, &mut buffer[..], flags) {
                 Ok((len, _)) => {
                     // Link and address messages both hold the index at offset 4.
                     let index = self.interface.index().to_ne_bytes();
-                    changed |= netlink::messages(&self.buffer[..len]).any(|message| {
+                    changed |= netlink::messages(&buffer[..len]).any(|message| {
                         message.message_type() == libc::RTM_NEWNETCONF
                             || message.payload().get(4..8) == Some(&index)
                     });
                 }
                 Err(Errno::NOBUFS) => changed = true,
                 Err(Errno::INTR) => {}
-                Err(Errno::AGAIN) => return Ok(()),
+                Err(Errno::AGAIN) => {
+                    changed = false;
+                    report(self.view()?);
+                }
                 Err(error) => return Err(error.into()),
             }
         }

@@ -5,6 +5,8 @@ use std::io::Write;
 use clap::{ArgAction, Args};
 use log::{Level, LevelFilter};
 
+use crate::usage::with_flags;
+
 #[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Logging")]
 pub struct Verbosity {
@@ -40,7 +42,7 @@ pub fn start(verbosity: Verbosity) {
                 Level::Info => "",
                 Level::Debug | Level::Trace => "debug: ",
             };
-            writeln!(out, "{prefix}{}", record.args())
+            writeln!(out, "{prefix}{}", with_flags(&record.args().to_string()))
         })
         .init();
     verbosity.apply(Level::Info);

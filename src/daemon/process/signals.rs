@@ -7,7 +7,7 @@ use std::{io, mem, ptr};
 
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGTERM};
 
-use crate::daemon::control::channel::Doorbell;
+use crate::daemon::control::mailbox::Mailbox;
 
 /// How long an orderly stop may take. The kernel releases queue pairs, pools and the TAP anyway.
 const GRACE: libc::itimerval = libc::itimerval {
@@ -15,20 +15,19 @@ const GRACE: libc::itimerval = libc::itimerval {
     it_interval: libc::timeval { tv_sec: 0, tv_usec: 0 },
 };
 
-pub fn stop_on_signals(doorbell: &Arc<Doorbell>) -> io::Result<()> {
+pub fn stop_on_signals(mailbox: &'static Mailbox) -> io::Result<()> {
     signal_hook::flag::register_conditional_shutdown(SIGALRM, 0, Arc::new(AtomicBool::new(true)))?;
     // Under nohup, SIGHUP is ignored and stays so.
     for signal in [SIGTERM, SIGINT].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)) {
-        let doorbell = doorbell.clone();
         // SAFETY: `request_stop` uses only atomics and bare system calls, and does not panic.
-        unsafe { signal_hook::low_level::register(signal, move || request_stop(&doorbell)) }?;
+        unsafe { signal_hook::low_level::register(signal, move || request_stop(mailbox)) }?;
     }
     Ok(())
 }
 
-fn request_stop(doorbell: &Doorbell) {
-    if !doorbell.is_stopping() {
-        doorbell.stop();
+fn request_stop(mailbox: &Mailbox) {
+    if !mailbox.is_stopping() {
+        mailbox.stop();
         // SAFETY: it only reads the constant.
         unsafe { libc::setitimer(libc::ITIMER_REAL, &GRACE, ptr::null_mut()) };
     }
