@@ -10,7 +10,6 @@ use crossbeam_channel::Receiver;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::Envelope;
 
-use super::control::status::CaptureStatus;
 use crate::capture::Recorder;
 use crate::runtime::Runtime;
 
@@ -28,6 +27,13 @@ pub struct Capture {
     path: PathBuf,
     recorder: Recorder,
     missed_early: u64,
+}
+
+#[derive(serde::Serialize)]
+pub struct CaptureStatus {
+    file: String,
+    written: u64,
+    pub missed: u64,
 }
 
 impl PendingCapture {

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::capture::Capture;
 use super::control::mailbox::{Command, Mailbox};
-use super::control::snapshot::Snapshot;
+use super::control::snapshot::{LinkSnapshot, Snapshot};
 use super::frontend::{self, Pump, Tap};
 use super::host::{HostInterface, HostView, InterfaceName};
 use super::process::systemd::Supervisor;
@@ -238,7 +238,17 @@ impl EventLoop {
     }
 
     fn snapshot(&self) -> Snapshot {
-        let capture = self.capture.as_ref().map(Capture::status);
-        Snapshot::take(&self.name, &self.runtime, &self.pump, &self.host, capture)
+        Snapshot {
+            interface: self.name.to_string(),
+            device: self.runtime.device().to_string(),
+            state: self.runtime.state().clone(),
+            mac: self.runtime.mac(),
+            offload: self.pump.tap().merging().is_some(),
+            host: self.host.clone(),
+            counters: self.runtime.counters().clone(),
+            reopens: self.runtime.reopens(),
+            capture: self.capture.as_ref().map(Capture::status),
+            link: self.runtime.link().map(LinkSnapshot::of).unwrap_or_default(),
+        }
     }
 }

@@ -11,13 +11,13 @@ const MAX_TAGS_SHOWN: usize = 8;
 pub fn json(summary: &Summary) -> String {
     let from_ethernet = summary.from == Side::Ethernet;
     let object = serde_json::json!({
+        "converted": summary.converted,
+        "cut_off": summary.is_cut_off,
         "from": if from_ethernet { "ethernet" } else { "infiniband" },
         "read": summary.read,
-        "converted": summary.converted,
-        "written": summary.written,
         "skipped": summary.skipped,
         "unmapped_vlans": summary.unmapped_vlans,
-        "cut_off": summary.is_cut_off,
+        "written": summary.written,
     });
     format!("{object:#}\n")
 }

@@ -1,107 +1,112 @@
 //! The status as a person reads it.
 
-use std::fmt::Display;
 use std::io::Write;
+use std::iter::once;
 
 use ipoib_netstack::DropReason;
+use serde_json::Value;
 use tabwriter::TabWriter;
 
-use crate::daemon::control::status::{Counts, State, Status};
+type Row = Vec<String>;
 
-macro_rules! row {
-    ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
-}
+/// The key of each list in the JSON, its table's headings, and the key of each column.
+const LISTS: [(&str, &[&str], &[&str]); 4] = [
+    (
+        "partitions",
+        &["PARTITION", "VLAN", "MTU", "Q_KEY", "RATE", "STATE"],
+        &["pkey", "vlan", "mtu", "qkey", "rate", "state"],
+    ),
+    ("stations", &["STATION", "VLAN", "LINK ADDRESS"], &["mac", "vlan", "link_address"]),
+    (
+        "peers",
+        &["PEER", "VLAN", "GID", "QPN", "LID", "PATH"],
+        &["mac", "vlan", "gid", "qpn", "lid", "path"],
+    ),
+    (
+        "groups",
+        &["GROUP", "VLAN", "MLID", "ROLE", "JOIN"],
+        &["mgid", "vlan", "mlid", "listening", "join"],
+    ),
+];
 
-pub fn render(status: &Status) -> String {
-    let mut text = format!("{}: {}\n", status.interface, state(&status.state));
+pub fn render(status: &Value) -> String {
+    let mut text = format!("{}: {}\n", cell(status, "interface"), cell(status, "state"));
     text += &columns(summary(status));
-    text += &section(
-        row!["PARTITION", "VLAN", "MTU", "Q_KEY", "RATE", "STATE"],
-        status.partitions.iter().map(|it| {
-            let (vlan, mtu) = (or_dash(&it.vlan), or_dash(&it.mtu));
-            row![it.pkey, vlan, mtu, or_dash(&it.qkey), or_dash(&it.rate), state(&it.state)]
-        }),
-    );
-    text += &section(
-        row!["STATION", "VLAN", "LINK ADDRESS"],
-        status.stations.iter().map(|it| row![it.mac, or_dash(&it.vlan), or_dash(&it.link_address)]),
-    );
-    text += &section(
-        row!["PEER", "VLAN", "GID", "QPN", "LID", "PATH"],
-        (status.peers.iter())
-            .map(|it| row![it.mac, or_dash(&it.vlan), it.gid, it.qpn, or_dash(&it.lid), it.path]),
-    );
-    text += &section(
-        row!["GROUP", "VLAN", "MLID", "ROLE", "JOIN"],
-        status.groups.iter().map(|it| {
-            let mlid = it.mlid.map(|mlid| format!("{mlid:#06x}"));
-            let role = if it.listening { "listening" } else { "sending" };
-            row![it.mgid, or_dash(&it.vlan), or_dash(&mlid), role, it.join]
-        }),
-    );
-    text += &section(
-        row!["POOL", "SLOTS", "BYTES EACH", "FREE", "HELD", "PARKED", "POSTED"],
-        (status.pools.iter().rev()).map(|(name, it)| {
-            row![name, it.slots, it.slot_bytes, it.free, it.held, it.parked, it.posted]
-        }),
-    );
-    text += &section(row!["COUNTER", "COUNT"], nonzero(&status.counters));
-    text += &section(
-        row!["DROPPED", "COUNT", "MEANING"],
-        nonzero(&status.drops).map(|mut row| {
-            let reason = DropReason::ALL.iter().find(|reason| reason.name() == row[0]);
-            row.extend(reason.map(|reason| reason.meaning().into()));
-            row
-        }),
-    );
-    text + &section(row!["ADAPTER COUNTER", "COUNT"], nonzero(&status.adapter_counters))
+    for (list, headings, keys) in LISTS {
+        let items = status[list].as_array().into_iter().flatten();
+        text += &section(headings, items.map(|it| keys.iter().map(|key| cell(it, key)).collect()));
+    }
+    let pools = status["pools"].as_object().into_iter().flatten().rev().map(|(name, pool)| {
+        let cells = ["slots", "slot_bytes", "free", "held", "parked", "posted"];
+        once(name.clone()).chain(cells.map(|key| cell(pool, key))).collect()
+    });
+    text += &section(&["POOL", "SLOTS", "BYTES EACH", "FREE", "HELD", "PARKED", "POSTED"], pools);
+    text += &section(&["COUNTER", "COUNT"], nonzero(&status["counters"]));
+    let drops = nonzero(&status["drops"]).map(|mut row| {
+        let reason = DropReason::ALL.iter().find(|reason| reason.name() == row[0]);
+        row.extend(reason.map(|reason| reason.meaning().into()));
+        row
+    });
+    text += &section(&["DROPPED", "COUNT", "MEANING"], drops);
+    text + &section(&["ADAPTER COUNTER", "COUNT"], nonzero(&status["adapter_counters"]))
 }
 
-fn summary(status: &Status) -> Vec<Vec<String>> {
-    let offload = if status.offload { "on" } else { "off" };
-    let mut rows = vec![
-        row!["ethernet", format!("{}, MTU {}, offloads {offload}", status.mac, status.mtu)],
-        row!["device", status.device],
-    ];
-    if let Some(it) = &status.port {
-        let port = format!("{}, LID {}, {}, MTU {}", it.state, it.lid, it.rate, it.mtu);
-        let silence = if status.subnet_manager_silent { ", not answering" } else { "" };
-        rows.push(row!["port", port]);
-        rows.push(row!["GID", it.gid]);
-        rows.push(row!["subnet manager", format!("LID {}{silence}", it.sm_lid)]);
+fn summary(status: &Value) -> Vec<Row> {
+    let mut rows = Vec::new();
+    let mut add = |name: &str, text: String| rows.push(vec![name.into(), text]);
+    let [mac, mtu, device] = ["mac", "mtu", "device"].map(|key| cell(status, key));
+    let offload = if status["offload"] == true { "on" } else { "off" };
+    add("ethernet", format!("{mac}, MTU {mtu}, offloads {offload}"));
+    add("device", device);
+    if let port @ Value::Object(_) = &status["port"] {
+        let [state, lid, rate, mtu] = ["state", "lid", "rate", "mtu"].map(|key| cell(port, key));
+        let silence = if status["subnet_manager_silent"] == true { ", not answering" } else { "" };
+        add("port", format!("{state}, LID {lid}, {rate}, MTU {mtu}"));
+        add("GID", cell(port, "gid"));
+        add("subnet manager", format!("LID {}{silence}", port["sm_lid"]));
     }
-    rows.extend(status.addresses.iter().map(|address| row!["address", address]));
-    rows.extend(status.dma_probe.iter().map(|probe| row!["DMA probe", probe]));
-    rows.extend(status.first_error.iter().map(|error| row!["first error", error]));
-    rows.extend((status.capture.iter()).map(|it| {
-        row!["capture", format!("{}: {} packets, {} missed", it.file, it.written, it.missed)]
-    }));
+    for address in status["addresses"].as_array().into_iter().flatten().filter_map(Value::as_str) {
+        add("address", address.into());
+    }
+    for (name, key) in [("DMA probe", "dma_probe"), ("first error", "first_error")] {
+        if let Some(text) = status[key].as_str() {
+            add(name, text.into());
+        }
+    }
+    if let capture @ Value::Object(_) = &status["capture"] {
+        let [file, written, missed] = ["file", "written", "missed"].map(|key| cell(capture, key));
+        add("capture", format!("{file}: {written} packets, {missed} missed"));
+    }
     rows
 }
 
-fn state(State { state, cause, remedy, .. }: &State) -> String {
-    match (cause, remedy) {
-        (Some(cause), Some(remedy)) => format!("{state}: {cause}; {remedy}"),
-        _ => state.clone(),
+fn cell(object: &Value, key: &str) -> String {
+    match (key, &object[key]) {
+        (_, Value::Null) => "-".into(),
+        ("state", Value::String(state)) if object["cause"].is_string() => {
+            format!("{state}: {}; {}", cell(object, "cause"), cell(object, "remedy"))
+        }
+        ("mlid", mlid) => format!("{:#06x}", mlid.as_u64().unwrap_or_default()),
+        ("listening", Value::Bool(true)) => "listening".into(),
+        ("listening", _) => "sending".into(),
+        (_, Value::String(text)) => text.clone(),
+        (_, number) => number.to_string(),
     }
 }
 
-fn nonzero(counts: &Counts) -> impl Iterator<Item = Vec<String>> {
-    counts.iter().filter(|&(_, &count)| count != 0).map(|(name, count)| row![name, count])
-}
-
-fn or_dash(value: &Option<impl Display>) -> String {
-    value.as_ref().map_or_else(|| "-".into(), ToString::to_string)
+fn nonzero(counts: &Value) -> impl Iterator<Item = Row> {
+    let counts = counts.as_object().into_iter().flatten().filter(|&(_, count)| count != 0);
+    counts.map(|(name, count)| vec![name.clone(), count.to_string()])
 }
 
 /// Nothing, if there are no rows.
-fn section(heading: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
-    let rows: Vec<_> = std::iter::once(heading).chain(rows).collect();
+fn section(headings: &[&str], rows: impl Iterator<Item = Row>) -> String {
+    let rows: Vec<_> = once(headings.iter().map(|&it| it.into()).collect()).chain(rows).collect();
     if rows.len() == 1 { String::new() } else { format!("\n{}", columns(rows)) }
 }
 
 /// Indented, and aligned with two spaces between the columns.
-fn columns(rows: Vec<Vec<String>>) -> String {
+fn columns(rows: Vec<Row>) -> String {
     let mut table = TabWriter::new(Vec::new()).minwidth(0).padding(2);
     // Writing to memory cannot fail.
     let _ = rows.iter().try_for_each(|row| writeln!(table, "  {}", row.join("\t")));

@@ -16,6 +16,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::mailbox::Mailbox;
 use super::server::{self, Request};
+use super::status;
 use crate::credentials::peer_user;
 use crate::daemon::host::{HostInterface, InterfaceName};
 
@@ -41,8 +42,7 @@ pub fn publish(interface: HostInterface) -> anyhow::Result<UnixListener> {
 }
 
 pub fn serve(listener: UnixListener, mailbox: &Mailbox) {
-    let json =
-        |status: &_| (serde_json::to_string_pretty(status).unwrap_or_default() + "\n").into();
+    let json = |snapshot| format!("{:#}\n", status::to_json(snapshot)).into();
     server::serve(listener.into(), mailbox, |_| Request::ForStatus, json);
 }
 

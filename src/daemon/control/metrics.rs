@@ -1,23 +1,22 @@
 //! The counters over HTTP, in Prometheus's text format 0.0.4.
 
+use std::fmt;
 use std::net::{SocketAddr, TcpListener};
 
 use anyhow::anyhow;
-use ipoib_netstack::Counters;
-use ipoib_netstack::internal::totals;
 use prometheus_client::encoding::prometheus_text::{CONTENT_TYPE, encode};
-use prometheus_client::metrics::counter::{ConstCounter, Counter};
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 
 use super::mailbox::Mailbox;
 use super::server::{self, Request};
-use super::status::Status;
+use super::snapshot::{Counts, Snapshot};
 
 const MOST_HEADERS: usize = 256;
 
-type Labelled<Metric> = Family<Vec<(&'static str, String)>, Metric>;
+/// The labels and the value of one line.
+type Series = (Vec<(&'static str, String)>, u64);
 
 pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
     let listener = TcpListener::bind(address).map_err(|error| {
@@ -32,7 +31,7 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
 }
 
 pub fn serve(listener: TcpListener, mailbox: &Mailbox) {
-    server::serve(listener.into(), mailbox, parse, |status| response("200 OK", &render(status)));
+    server::serve(listener.into(), mailbox, parse, |now| response("200 OK", &render(&now)));
 }
 
 fn parse(bytes: &[u8]) -> Request {
@@ -56,73 +55,110 @@ fn response(code: &str, body: &str) -> Vec<u8> {
 }
 
 /// No label takes its values from the traffic, so the number of series is fixed.
-fn render(status: &Status) -> String {
-    let interface = [("interface".into(), status.interface.clone().into())];
+fn render(now: &Snapshot) -> String {
+    let mut page = Registry::with_prefix("ipoib");
     // The registry adds `_total` to a counter's name, and a full stop to each help text.
-    let mut page = Registry::with_prefix_and_labels("ipoib", interface.into_iter());
-    add_gauges(status, &mut page);
-    add_counters(status, &mut page);
+    let mut add = |kind, name, help: &str, mut series: Vec<Series>| {
+        for (labels, _) in &mut series {
+            labels.insert(0, ("interface", now.interface.clone()));
+        }
+        page.register(name, help.trim_end_matches('.'), Family { kind, series });
+    };
+    let one = |value| vec![(Vec::new(), value)];
+    let by = |label, counts: &Counts| {
+        counts.iter().map(|(&name, &count)| (vec![(label, name.into())], count)).collect()
+    };
+
+    let link = &now.link;
+    let silent = link.sa_is_silent;
+    for (name, help, value) in [
+        ("up", "Whether the interface has carrier", now.state.is_up().into()),
+        ("subnet_manager_silent", "Whether the subnet manager fails to answer", silent.into()),
+        ("mtu_bytes", "The interface's MTU", now.host.mtu),
+        ("stations", "Ethernet addresses on this side", link.stations.len()),
+        ("peers", "Known interfaces on the fabric", link.peers.len()),
+        ("groups", "Multicast groups in use", link.groups.len()),
+    ] {
+        add(Gauge, name, help, one(value as u64));
+    }
+    let partitions = (link.partitions.iter())
+        .map(|(_, pkey, state, _)| (vec![("pkey", pkey.to_string())], state.is_up().into()));
+    add(Gauge, "partition_up", "Whether the partition carries traffic", partitions.collect());
+    let slots = link.pools.iter().flat_map(|(&pool, it)| {
+        [("free", it.free), ("held", it.held), ("parked", it.parked), ("posted", it.posted)]
+            .map(|(owner, len)| (vec![("pool", pool.into()), ("owner", owner.into())], len as u64))
+    });
+    add(Gauge, "pool_slots", "Buffer slots, by who has them", slots.collect());
+
+    for (name, help, count) in now.totals() {
+        add(Counter, name, help, one(count));
+    }
+    add(Counter, "dropped", "Packets dropped, by reason", by("reason", &now.drops()));
+    let events = by("event", &link.adapter_counters);
+    add(Counter, "adapter_events", "The adapter's own counters", events);
+    if let Some(capture) = &now.capture {
+        add(Counter, "capture_missed", "Packets left out of the capture", one(capture.missed));
+    }
+
     let mut text = String::new();
     // Writing to a string cannot fail.
     let _ = encode(&mut text, &page);
     text
 }
 
-fn add_gauges(status: &Status, page: &mut Registry) {
-    let silent = status.subnet_manager_silent;
-    for (name, help, value) in [
-        ("up", "Whether the interface has carrier", status.state.is_up().into()),
-        ("subnet_manager_silent", "Whether the subnet manager fails to answer", silent.into()),
-        ("mtu_bytes", "The interface's MTU", status.mtu),
-        ("stations", "Ethernet addresses on this side", status.stations.len()),
-        ("peers", "Known interfaces on the fabric", status.peers.len()),
-        ("groups", "Multicast groups in use", status.groups.len()),
-    ] {
-        page.register(name, help, ConstGauge::new(value as i64));
-    }
-    let (partitions, slots) = <(Labelled<Gauge>, Labelled<Gauge>)>::default();
-    for it in &status.partitions {
-        partitions.get_or_create(&vec![("pkey", it.pkey.clone())]).set(it.state.is_up().into());
-    }
-    for (name, pool) in &status.pools {
-        for (owner, count) in pool.owners() {
-            let labels = vec![("pool", name.clone()), ("owner", owner.into())];
-            slots.get_or_create(&labels).set(count as i64);
-        }
-    }
-    page.register("partition_up", "Whether the partition carries traffic", partitions);
-    page.register("pool_slots", "Buffer slots, by who has them", slots);
+/// The crate's own family is a hash map, whose series change places from one scrape to the next.
+#[derive(Debug)]
+struct Family {
+    kind: MetricType,
+    series: Vec<Series>,
 }
 
-fn add_counters(status: &Status, page: &mut Registry) {
-    let reopens = ("adapter_reopens", "Times that the adapter came back", 0);
-    for (name, help, _) in totals(&Counters::default()).chain([reopens]) {
-        let count = status.counters.get(name).map_or(0, |&count| count);
-        page.register(name, help.trim_end_matches('.'), ConstCounter::new(count));
+impl EncodeMetric for Family {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        self.series.iter().try_for_each(|(labels, value)| match self.kind {
+            Counter => {
+                encoder.encode_family(labels)?.encode_counter::<NoLabelSet, _, u64>(value, None)
+            }
+            _ => encoder.encode_family(labels)?.encode_gauge(value),
+        })
     }
-    for (name, help, label, counts) in [
-        ("dropped", "Packets dropped, by reason", "reason", &status.drops),
-        ("adapter_events", "The adapter's own counters", "event", &status.adapter_counters),
-    ] {
-        let family = Labelled::<Counter>::default();
-        for (value, &count) in counts {
-            family.get_or_create(&vec![(label, value.clone())]).inc_by(count);
-        }
-        page.register(name, help, family);
-    }
-    if let Some(capture) = &status.capture {
-        let missed = ConstCounter::new(capture.missed);
-        page.register("capture_missed", "Packets left out of the capture", missed);
+
+    fn metric_type(&self) -> MetricType {
+        self.kind
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use ipoib_netstack::{DownReason, LinkState, MacAddress};
+
     use super::*;
+
+    fn down(interface: &str) -> Snapshot {
+        Snapshot {
+            interface: interface.into(),
+            device: "soft".into(),
+            state: LinkState::Down(DownReason::PortDown),
+            mac: MacAddress::new([2; 6]),
+            offload: false,
+            host: Default::default(),
+            counters: Default::default(),
+            reopens: 0,
+            capture: None,
+            link: Default::default(),
+        }
+    }
+
+    #[test]
+    fn the_series_of_a_family_are_in_order() {
+        let page = render(&down("ib0"));
+        let drops: Vec<_> = page.lines().filter(|it| it.starts_with("ipoib_dropped")).collect();
+        assert!(drops.len() > 10 && drops.is_sorted(), "{page}");
+    }
 
     #[test]
     fn an_interface_name_is_escaped() {
-        let page = render(&Status { interface: r#"a"b\c"#.into(), ..Status::default() });
+        let page = render(&down(r#"a"b\c"#));
         assert!(page.contains(r#"ipoib_up{interface="a\"b\\c"} 0"#), "{page}");
     }
 

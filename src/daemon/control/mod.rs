@@ -5,4 +5,4 @@ pub mod mailbox;
 pub mod metrics;
 mod server;
 pub mod snapshot;
-pub mod status;
+mod status;

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 
 use super::mailbox::Mailbox;
-use super::status::Status;
+use super::snapshot::Snapshot;
 
 /// A further client takes the place of the oldest.
 const MOST_CLIENTS: usize = 16;
@@ -41,7 +41,7 @@ pub fn serve(
     listener: OwnedFd,
     mailbox: &Mailbox,
     parse: fn(&[u8]) -> Request,
-    encode: fn(&Status) -> Vec<u8>,
+    encode: fn(Snapshot) -> Vec<u8>,
 ) {
     let mut clients = VecDeque::new();
     loop {
@@ -52,7 +52,7 @@ pub fn serve(
         // All who ask in one round share one status.
         let mut shared = None;
         let mut answer = || {
-            let fresh = || Some(Rc::from(encode(&mailbox.ask_for_snapshot()?.into_status())));
+            let fresh = || Some(Rc::from(encode(mailbox.ask_for_snapshot()?)));
             shared.get_or_insert_with(fresh).clone()
         };
         clients.retain_mut(|client| {

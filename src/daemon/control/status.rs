@@ -1,125 +1,100 @@
-//! The JSON of `ipoib status --json`. Fields may be added, but never renamed or removed.
+//! The JSON of `ipoib status --json`. Keys may be added, but never renamed or removed.
 
-use std::collections::BTreeMap;
+use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
+use ipoib_netstack::report::{PoolUse, Probe};
+use ipoib_netstack::{Lid, LinkState};
+use serde_json::{Value, json};
 
-use serde::{Deserialize, Serialize};
+use super::snapshot::{Counts, Snapshot};
+use crate::usage::with_flags;
 
-pub type Counts = BTreeMap<String, u64>;
-
-#[derive(Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Status {
-    pub interface: String,
-    pub device: String,
-    pub version: String,
-    pub pid: u32,
-    #[serde(flatten)]
-    pub state: State,
-    pub mac: String,
-    pub mtu: usize,
-    pub offload: bool,
-    pub addresses: Vec<String>,
-    /// Absent while the adapter is.
-    pub port: Option<PortStatus>,
-    pub dma_probe: Option<String>,
-    pub subnet_manager_silent: bool,
-    pub first_error: Option<String>,
-    pub partitions: Vec<PartitionStatus>,
-    pub stations: Vec<Station>,
-    pub peers: Vec<Peer>,
-    pub groups: Vec<Group>,
-    pub pools: BTreeMap<String, Pool>,
-    pub counters: Counts,
-    pub drops: Counts,
-    pub adapter_counters: Counts,
-    pub capture: Option<CaptureStatus>,
+pub fn to_json(mut now: Snapshot) -> Value {
+    now.link.peers.sort_by_key(|peer| (peer.vlan, peer.address.gid, peer.address.qpn));
+    now.link.groups.sort_by_key(|group| (group.vlan, group.gid));
+    let link = &now.link;
+    let (state, reason, cause, remedy) = explain(&now.state);
+    json!({
+        "interface": now.interface,
+        "device": now.device,
+        "version": env!("CARGO_PKG_VERSION"),
+        "pid": std::process::id(),
+        "state": state, "reason": reason, "cause": cause, "remedy": remedy,
+        "mac": now.mac.to_string(),
+        "mtu": now.host.mtu,
+        "offload": now.offload,
+        "addresses": list(&now.host.addresses, |assigned| assigned.cidr.to_string().into()),
+        "port": link.port.map(|port| json!({
+            "state": port.state.to_string(),
+            "guid": port.gid.guid().to_string(),
+            "gid": port.gid.to_string(),
+            "lid": port.lid.get(),
+            "sm_lid": port.sm_lid.get(),
+            "mtu": port.mtu.bytes(),
+            "rate": port.rate.to_string(),
+        })),
+        "dma_probe": link.probe.map(|probe| match probe {
+            Probe::Verified(count) => format!("passed: {count} datagrams came back intact"),
+            _ => "passed for sends only: a limited member cannot hear itself".into(),
+        }),
+        "subnet_manager_silent": link.sa_is_silent,
+        "first_error": link.first_failure.map(|failure| failure.to_string()),
+        "partitions": list(&link.partitions, |(vlan, pkey, state, broadcast)| {
+            let (state, reason, cause, remedy) = explain(state);
+            json!({
+                "vlan": vlan,
+                "pkey": pkey.to_string(),
+                "state": state, "reason": reason, "cause": cause, "remedy": remedy,
+                "mtu": broadcast.map(|group| group.mtu.bytes() - ENCAPSULATION_LEN),
+                "qkey": broadcast.map(|group| group.qkey.to_string()),
+                "rate": broadcast.map(|group| group.rate.to_string()),
+            })
+        }),
+        "stations": list(&link.stations, |station| json!({
+            "vlan": station.vlan,
+            "mac": station.mac.to_string(),
+            "qpn": station.address.map(|address| address.qpn.to_string()),
+            "link_address": station.address.map(|address| address.to_string()),
+        })),
+        "peers": list(&link.peers, |peer| json!({
+            "vlan": peer.vlan,
+            "mac": peer.mac.to_string(),
+            "gid": peer.address.gid.to_string(),
+            "qpn": peer.address.qpn.to_string(),
+            "lid": peer.lid.map(Lid::get),
+            "path": peer.path.to_string(),
+        })),
+        "groups": list(&link.groups, |group| json!({
+            "vlan": group.vlan,
+            "mgid": group.gid.to_string(),
+            "mlid": group.lid.map(Lid::get),
+            "listening": group.listening,
+            "join": group.join.to_string(),
+        })),
+        "pools": Value::from_iter(link.pools.iter().map(|(&name, it)| (name, pool(it)))),
+        "counters": Counts::from_iter(now.totals().map(|(name, _, count)| (name, count))),
+        "drops": now.drops(),
+        "adapter_counters": link.adapter_counters,
+        "capture": now.capture,
+    })
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
-pub struct State {
-    /// "up", "down" or "failed".
-    pub state: String,
-    /// A stable name, unless it is up.
-    pub reason: Option<String>,
-    pub cause: Option<String>,
-    pub remedy: Option<String>,
+fn list<T>(items: &[T], describe: impl Fn(&T) -> Value) -> Value {
+    items.iter().map(describe).collect()
 }
 
-impl State {
-    pub fn is_up(&self) -> bool {
-        self.state == "up"
-    }
+fn pool(pool: &PoolUse) -> Value {
+    json!({
+        "slots": pool.slots, "slot_bytes": pool.slot_bytes,
+        "free": pool.free, "held": pool.held, "parked": pool.parked, "posted": pool.posted,
+    })
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-pub struct PortStatus {
-    pub state: String,
-    pub guid: String,
-    pub gid: String,
-    pub lid: u16,
-    pub sm_lid: u16,
-    pub mtu: usize,
-    pub rate: String,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct PartitionStatus {
-    pub vlan: Option<u16>,
-    pub pkey: String,
-    #[serde(flatten)]
-    pub state: State,
-    /// The IP MTU. This and the rest come from the broadcast group.
-    pub mtu: Option<usize>,
-    pub qkey: Option<String>,
-    pub rate: Option<String>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Station {
-    pub vlan: Option<u16>,
-    pub mac: String,
-    pub qpn: Option<String>,
-    pub link_address: Option<String>,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Peer {
-    pub vlan: Option<u16>,
-    pub mac: String,
-    pub gid: String,
-    pub qpn: String,
-    pub lid: Option<u16>,
-    pub path: String,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Group {
-    pub vlan: Option<u16>,
-    pub mgid: String,
-    pub mlid: Option<u16>,
-    pub listening: bool,
-    pub join: String,
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Pool {
-    pub slots: usize,
-    pub slot_bytes: usize,
-    pub free: usize,
-    pub held: usize,
-    pub parked: usize,
-    pub posted: usize,
-}
-
-impl Pool {
-    pub fn owners(&self) -> [(&'static str, usize); 4] {
-        [("free", self.free), ("held", self.held), ("parked", self.parked), ("posted", self.posted)]
-    }
-}
-
-#[derive(Debug, Deserialize, Serialize)]
-pub struct CaptureStatus {
-    pub file: String,
-    pub written: u64,
-    pub missed: u64,
+/// "up", "down" or "failed", and unless it is up, a stable name for why, the cause and the remedy.
+fn explain(state: &LinkState) -> (&str, Option<&str>, Option<String>, Option<String>) {
+    let (state, reason, cause, remedy) = match state {
+        LinkState::Down(why) => ("down", why.name(), why.cause().to_string(), why.remedy()),
+        LinkState::Failed(why) => ("failed", "failed", why.cause().into(), why.remedy()),
+        _ => return ("up", None, None, None),
+    };
+    (state, Some(reason), Some(cause), Some(with_flags(remedy)))
 }
