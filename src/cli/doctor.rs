@@ -38,6 +38,6 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let findings = crate::doctor::examine(&arguments.device.unwrap_or_default(), options, config);
 
     log::set_max_level(log::LevelFilter::Error);
-    output::print(&if arguments.json { findings.to_json()? } else { findings.to_string() })?;
+    output::print(&if arguments.json { findings.to_json() } else { findings.to_string() })?;
     Ok(if findings.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

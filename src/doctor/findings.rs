@@ -89,14 +89,8 @@ impl Findings {
         self.0.iter().filter(|finding| finding.status == status).count()
     }
 
-    pub fn to_json(&self) -> serde_json::Result<String> {
-        #[derive(Serialize)]
-        struct Document<'a> {
-            ok: bool,
-            checks: &'a [Finding],
-        }
-        let document = Document { ok: self.is_healthy(), checks: &self.0 };
-        Ok(serde_json::to_string_pretty(&document)? + "\n")
+    pub fn to_json(&self) -> String {
+        format!("{:#}\n", serde_json::json!({ "ok": self.is_healthy(), "checks": self.0 }))
     }
 }
 

@@ -16,23 +16,13 @@ use crate::usage::UsageError;
 const NEW_FILE_MODE: u32 = 0o666;
 
 pub struct Destination {
-    file: File,
-    kind: Kind,
-}
-
-enum Kind {
-    Stdout,
-    /// A pipe or a device, which cannot be replaced.
-    Stream,
-    /// A file with no name yet, so that even `kill -9` leaves nothing behind.
-    Unnamed {
-        target: PathBuf,
-    },
-    /// For a file system that has no unnamed files.
-    Temporary {
-        name: TempPath,
-        target: PathBuf,
-    },
+    pub file: File,
+    pub is_stdout: bool,
+    /// Where the file goes once it is whole. `None` for a pipe or a device, which is written in place.
+    target: Option<PathBuf>,
+    /// The file has no name meanwhile, so that even `kill -9` leaves nothing behind, unless its file
+    /// system has no unnamed files.
+    temporary_name: Option<TempPath>,
 }
 
 impl Destination {
@@ -55,16 +45,17 @@ impl Destination {
             let message = "a capture is not text; give -o a file, or pipe it to a program";
             return Err(UsageError(message.into()).into());
         }
-        Ok(Self { file: stdout, kind: Kind::Stdout })
+        Ok(Self { is_stdout: true, ..Self::in_place(stdout) })
+    }
+
+    fn in_place(file: File) -> Self {
+        Self { file, is_stdout: false, target: None, temporary_name: None }
     }
 
     fn open(path: &Path, existing: Option<Metadata>) -> io::Result<Self> {
         let Some(existing) = existing else { return Self::stage(path.to_owned()) };
         if !existing.is_file() {
-            return Ok(Self {
-                file: OpenOptions::new().write(true).open(path)?,
-                kind: Kind::Stream,
-            });
+            return OpenOptions::new().write(true).open(path).map(Self::in_place);
         }
         // Behave like writing in place: follow a link, respect a read-only file, keep the mode.
         rustix::fs::access(path, Access::WRITE_OK)?;
@@ -80,35 +71,24 @@ impl Destination {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let unnamed = rustix::fs::open(directory, flags, Mode::from(NEW_FILE_MODE)).map(File::from);
         if let Some(file) = unnamed.ok().filter(|file| proc_path(file).exists()) {
-            return Ok(Self { file, kind: Kind::Unnamed { target } });
+            return Ok(Self { target: Some(target), ..Self::in_place(file) });
         }
         let mode = Permissions::from_mode(NEW_FILE_MODE);
         let (file, name) = Builder::new().permissions(mode).tempfile_in(directory)?.into_parts();
-        Ok(Self { file, kind: Kind::Temporary { name, target } })
-    }
-
-    pub fn file(&self) -> &File {
-        &self.file
-    }
-
-    pub fn is_stdout(&self) -> bool {
-        matches!(self.kind, Kind::Stdout)
+        Ok(Self { target: Some(target), temporary_name: Some(name), ..Self::in_place(file) })
     }
 
     /// Puts the file in place. Dropping it instead leaves things as they were.
     pub fn commit(self) -> anyhow::Result<()> {
-        let (name, target) = match self.kind {
-            Kind::Stdout | Kind::Stream => return Ok(()),
-            Kind::Temporary { name, target } => (name, target),
-            // A link cannot replace a file, but a rename can.
-            Kind::Unnamed { target } => {
-                let link = |name: &Path| {
-                    let (from, follow) = (proc_path(&self.file), AtFlags::SYMLINK_FOLLOW);
-                    Ok(rustix::fs::linkat(CWD, from, CWD, name, follow)?)
-                };
-                let name = Builder::new().make_in(directory_of(&target), link);
-                (name.with_context(|| cannot_write(&target))?.into_temp_path(), target)
-            }
+        let Some(target) = self.target else { return Ok(()) };
+        // A link cannot replace a file, but a rename can.
+        let link = |name: &Path| {
+            Ok(rustix::fs::linkat(CWD, proc_path(&self.file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+        };
+        let give_name = || Builder::new().make_in(directory_of(&target), link);
+        let name = match self.temporary_name {
+            Some(name) => name,
+            None => give_name().with_context(|| cannot_write(&target))?.into_temp_path(),
         };
         name.persist(&target).map_err(io::Error::from).with_context(|| cannot_write(&target))
     }
