@@ -57,6 +57,16 @@ fn what_was_still_in_the_pools_is_counted_as_dropped() {
     let packet = frame(peer, net.mac(1), &udp(ip(1).into(), ip(0).into(), 9, b"unsent"));
     net.send(1, &packet);
     net.link(1).send(&packet).unwrap();
+    net.link(1).flush();
+    net.link(1).send(&packet).unwrap();
     replace_adapter(&mut net, 0);
-    assert_eq!(net.dropped(1, DropReason::LinkDown), 1);
+    assert_eq!(net.dropped(1, DropReason::LinkDown), 2, "one posted, and one staged");
+}
+
+#[test]
+fn the_probes_datagrams_are_not_counted_as_traffic() {
+    let mut net = Net::of(1);
+    net.restart(0, config(|_| ()));
+    replace_adapter(&mut net, 0);
+    assert_eq!(net.dropped(0, DropReason::LinkDown), 0);
 }

@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use core::str::FromStr;
 use core::time::Duration;
 
+use crate::adapter::PortInfo;
 use crate::{ClientId, Error, ErrorKind, MacAddress, Mtu, PKey};
 
 /// Carries the frames with one 802.1Q tag on another partition.
@@ -121,6 +122,11 @@ impl Config {
             leave_groups: false,
             seed: 0,
         }
+    }
+
+    /// Differs between nodes even where all leave `seed` at its default.
+    pub(crate) fn seed_for(&self, port: &PortInfo) -> u64 {
+        self.seed ^ port.gid.guid().get()
     }
 
     pub(crate) fn partitions(&self) -> usize {

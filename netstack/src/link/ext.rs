@@ -81,13 +81,10 @@ impl Detached {
         now: Instant,
     ) -> Result<Link<A>, (Self, Error)> {
         let mut lasting = self.0;
-        // Late answers to the last adapter's requests must match none of the new ones.
-        lasting.config.seed = lasting.config.seed.wrapping_add(now.total_micros() as u64);
-        match Transport::new(
-            adapter,
-            &lasting.config,
-            Fabric::destination_capacity(&lasting.config),
-        ) {
+        // Transaction ids start from the seed, and late answers to the old ones may still arrive.
+        lasting.config.seed = lasting.config.seed.wrapping_add(0x9e37_79b9);
+        let handles = Fabric::destination_capacity(&lasting.config);
+        match Transport::new(adapter, &lasting.config, handles) {
             Ok(transport) => Ok(Link::assemble(transport, *lasting, now)),
             Err(error) => Err((Self(lasting), error)),
         }
@@ -112,15 +109,12 @@ impl<A: Adapter + Management> LinkExt<A> for Link<A> {
     fn detach(mut self) -> Detached {
         self.stop(&LinkState::Down(DownReason::Joining));
         let Parts { mut cx, hosts, inbox, dhcp, policy, .. } = self.parts;
-        let unsent = cx.transport.staged_sends() + self.tokens.written.len();
-        cx.counters.count_drops(DropReason::LinkDown, unsent + inbox.len());
-        Detached(Box::new(Lasting {
-            config: self.config,
-            policy,
-            hosts,
-            dhcp,
-            counters: cx.counters,
-        }))
+        // Until the probe has passed, the only sends are its own.
+        let sends = self.probe.result().map_or(0, |_| cx.transport.unfinished_sends());
+        cx.counters
+            .count_drops(DropReason::LinkDown, sends + self.tokens.written.len() + inbox.len());
+        let (config, counters) = (self.config, cx.counters);
+        Detached(Box::new(Lasting { config, policy, hosts, dhcp, counters }))
     }
 
     fn poll_arrivals(&mut self, now: Instant) -> Result<(), DropReason> {
@@ -134,8 +128,7 @@ impl<A: Adapter + Management> LinkExt<A> for Link<A> {
         next_piece: &mut usize,
     ) -> Result<(), SendError> {
         let Parts { cx, policy, .. } = &self.parts;
-        let ahead = cx.transport.staged_sends() + cx.transport.posted_sends();
-        if ahead >= policy.send_window && self.state().is_up() {
+        if cx.transport.unfinished_sends() >= policy.send_window && self.state().is_up() {
             return Err(SendError::Busy);
         }
         let result = tx::send(&mut self.parts, frame, offload, Some(next_piece));

@@ -60,8 +60,8 @@ impl<A: Adapter> Parts<A> {
         })
     }
 
-    /// Where every MAC is a station, old ones make room before a frame is looked at, so that none
-    /// goes while the frame uses it. That loses nothing, as a replay's QPNs follow from the MACs.
+    /// In a replay, removes old stations until all the MACs of one more frame fit, so that none is
+    /// removed while that frame uses it. Nothing is lost, as a replay derives QPNs from MACs.
     #[inline(always)]
     pub fn make_room_for_a_frame(&mut self) {
         while self.policy.every_mac_is_a_station
@@ -96,7 +96,7 @@ impl<A: Adapter> Parts<A> {
         self.fabric.join_broadcast(self.hosts.identity(station).0);
     }
 
-    /// What peers call a station.
+    /// The station's link address: its QPN and the port's GID (RFC 4391 §9.1.1).
     pub fn address_of(&mut self, station: StationId) -> Result<LinkAddress, DropReason> {
         let queue = self.queue_of(station)?;
         Ok(LinkAddress::new(self.cx.transport.qpn(queue), self.cx.transport.port().gid))

@@ -1,4 +1,4 @@
-//! All that differs between a link on a fabric and one that converts a capture.
+//! How a link that converts a capture behaves differently from one on a fabric.
 
 #[derive(Clone, Copy)]
 pub struct Policy {

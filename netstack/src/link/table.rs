@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::hash::{BuildHasher, Hash};
 use core::marker::PhantomData;
 use core::num::NonZeroU32;
-use core::ops::{Deref, Index, IndexMut};
+use core::ops::{Deref, DerefMut, Index, IndexMut};
 
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
@@ -90,7 +90,8 @@ impl<V, T> Slab<V, T> {
         Some(self.id_at(index))
     }
 
-    /// For an id that may have outlived its entry. Indexing is for ids that are known to be live.
+    /// For an id that may have outlived its entry. Indexing is for ids that are known to be live,
+    /// and checks the generation only in a debug build.
     #[inline(always)]
     pub fn get(&self, id: Id<T>) -> Option<&V> {
         let entry = self.entries.get(id.index())?;
@@ -237,14 +238,6 @@ impl<V: Keyed, T> Table<V, T> {
         self.lookup.remove(id, &value.key());
         value
     }
-
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
-        self.slab.values_mut()
-    }
-
-    pub fn victim(&mut self, is_spare: impl FnMut(&mut V) -> bool) -> Option<Id<T>> {
-        self.slab.victim(is_spare)
-    }
 }
 
 impl<V, T> Deref for Table<V, T> {
@@ -255,19 +248,10 @@ impl<V, T> Deref for Table<V, T> {
     }
 }
 
-impl<V, T> Index<Id<T>> for Table<V, T> {
-    type Output = V;
-
-    #[inline(always)]
-    fn index(&self, id: Id<T>) -> &V {
-        &self.slab[id]
-    }
-}
-
-impl<V, T> IndexMut<Id<T>> for Table<V, T> {
-    #[inline(always)]
-    fn index_mut(&mut self, id: Id<T>) -> &mut V {
-        &mut self.slab[id]
+/// For changing entries. The table's own `insert` and `remove` hide the slab's.
+impl<V, T> DerefMut for Table<V, T> {
+    fn deref_mut(&mut self) -> &mut Slab<V, T> {
+        &mut self.slab
     }
 }
 

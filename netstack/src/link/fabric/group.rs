@@ -1,6 +1,6 @@
 //! One multicast group: what the Ethernet side wants of it, and what the port has been granted.
 
-use smoltcp::time::Instant;
+use smoltcp::time::{Duration, Instant};
 
 use super::sa::Question;
 use crate::adapter::Adapter;
@@ -8,7 +8,15 @@ use crate::link::ids::{DestinationId, PartitionId};
 use crate::link::table::{Id, Keyed};
 use crate::link::time::Timer;
 use crate::link::transport::Context;
+use crate::report::Resolution;
 use crate::{Error, Gid, Lid, Qpn};
+
+/// A group that we only send to can be deleted, and its MLID reused, without notice. So a packet
+/// renews a join older than this.
+const SENDER_TRUST: Duration = Duration::from_secs(4);
+/// After a pause this long, the packet also waits for the answer.
+const SENDER_PAUSE: Duration = Duration::from_secs(1);
+const SENDER_IDLE: Duration = Duration::from_secs(120);
 
 pub type GroupId = Id<Group>;
 
@@ -22,7 +30,7 @@ pub enum Listening {
 
 /// What the subnet administrator has granted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Membership {
+enum Membership {
     /// Nothing, or only the right to send.
     Outside,
     Full,
@@ -32,7 +40,7 @@ pub enum Membership {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Attachment {
+enum Attachment {
     Detached,
     Attached(Qpn, Lid),
     /// The adapter has reached its limit of groups.
@@ -43,12 +51,12 @@ pub struct Group {
     pub partition: PartitionId,
     pub gid: Gid,
     pub destination: DestinationId,
-    pub listening: Listening,
-    pub membership: Membership,
-    pub attachment: Attachment,
-    pub retry: Timer,
-    pub answered: Instant,
-    pub last_used: Instant,
+    listening: Listening,
+    membership: Membership,
+    attachment: Attachment,
+    retry: Timer,
+    answered: Instant,
+    last_used: Instant,
 }
 
 impl Keyed for Group {
@@ -63,13 +71,14 @@ impl Group {
     pub fn new(
         (partition, gid): (PartitionId, Gid),
         destination: DestinationId,
+        listening: Listening,
         now: Instant,
     ) -> Self {
         Self {
             partition,
             gid,
             destination,
-            listening: Listening::No,
+            listening,
             membership: Membership::Outside,
             attachment: Attachment::Detached,
             retry: Timer::default(),
@@ -90,6 +99,62 @@ impl Group {
         true
     }
 
+    pub fn listen_until(&mut self, until: Instant, timer: &mut Timer) {
+        if self.listening != Listening::Always {
+            self.listening = Listening::Until(until);
+            timer.no_later_than(until);
+        }
+    }
+
+    /// Returns whether its listeners have just expired.
+    pub fn expire_listeners(&mut self, now: Instant) -> bool {
+        let is_over = matches!(self.listening, Listening::Until(end) if end <= now);
+        if is_over {
+            self.listening = Listening::No;
+        }
+        is_over
+    }
+
+    /// Stops receiving the group. Returns whether to send a leave, which only `leaves` allows.
+    pub fn lost_listeners(&mut self, cx: &mut Context<impl Adapter>, leaves: bool) -> bool {
+        self.detach(cx);
+        if self.membership == Membership::Full && !leaves {
+            // The membership is no longer renewed, so it is trusted only as far as a sender's join.
+            self.membership = Membership::Outside;
+        }
+        self.membership == Membership::Full
+    }
+
+    /// Notes a packet. If the join must be renewed, returns whether the packet waits for that.
+    pub fn sent_to(&mut self, now: Instant) -> Option<bool> {
+        let is_old = self.membership != Membership::Full && now >= self.answered + SENDER_TRUST;
+        let last_used = core::mem::replace(&mut self.last_used, now);
+        is_old.then(|| now >= last_used + SENDER_PAUSE)
+    }
+
+    pub fn is_idle(&self, now: Instant) -> bool {
+        now >= self.last_used + SENDER_IDLE
+    }
+
+    pub fn retry_at(&mut self, when: Instant, timer: &mut Timer) {
+        self.retry.no_later_than(when);
+        timer.no_later_than(when);
+    }
+
+    /// Whether to join again now. It also sets `timer` for the group's later deadlines.
+    pub fn is_retry_due(&mut self, now: Instant, timer: &mut Timer) -> bool {
+        let is_due = self.retry.fire(now) && self.is_listening();
+        let expiry = if let Listening::Until(end) = self.listening { Some(end) } else { None };
+        let deadlines = expiry.into_iter().chain(self.retry.due());
+        deadlines.filter(|&when| when > now).for_each(|when| timer.no_later_than(when));
+        is_due
+    }
+
+    /// How the join stands, given what is known of the path.
+    pub fn resolution(&self, path: Resolution) -> Resolution {
+        if self.attachment == Attachment::Refused { Resolution::NotAttached } else { path }
+    }
+
     /// What to ask next. `leaves` says whether a group without listeners is left.
     pub fn question(&self, leaves: bool) -> Question {
         match (self.membership, self.is_listening()) {
@@ -105,6 +170,13 @@ impl Group {
         (self.answered, self.retry) = (now, Timer::default());
         if self.attachment == Attachment::Refused {
             self.attachment = Attachment::Detached;
+        }
+    }
+
+    pub fn refused(&mut self, cx: &mut Context<impl Adapter>, is_outdated: bool) {
+        self.reset(cx);
+        if is_outdated {
+            self.membership = Membership::Outdated;
         }
     }
 

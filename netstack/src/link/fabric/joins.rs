@@ -139,7 +139,7 @@ impl Fabric {
         self.join_broadcast(id);
     }
 
-    /// The other groups follow once this one is answered.
+    /// Asks to join the broadcast group. Its answer starts the joins of the partition's other groups.
     pub fn join_broadcast(&mut self, id: PartitionId) {
         let partition = self.partition(id);
         if let Some(broadcast) = partition.question().and(partition.broadcast) {
@@ -188,7 +188,7 @@ impl Fabric {
     ) {
         let Group { partition, destination, .. } = self.groups[group];
         if let Some(reason) = reason {
-            // Stopping clears the count, on which the delay depends.
+            // `stop` forgets the refusals, but the delay must go on growing with them.
             let refusals = self.destinations[destination].refusals;
             self.stop(cx, partition, LinkState::Down(reason));
             self.partitions[partition.index()].start();

@@ -17,6 +17,7 @@ mod sa;
 mod unicast;
 
 use alloc::boxed::Box;
+use core::mem::replace;
 
 use smoltcp::time::{Duration, Instant};
 
@@ -68,6 +69,8 @@ pub struct Fabric {
     /// The link's own MAC.
     mac: MacAddress,
     max_mtu: Mtu,
+    has_warned_of_queues: bool,
+    has_warned_of_groups: bool,
 }
 
 impl Fabric {
@@ -102,6 +105,8 @@ impl Fabric {
             port_timer: Timer::default(),
             mac,
             max_mtu: config.max_mtu,
+            has_warned_of_queues: false,
+            has_warned_of_groups: false,
         }
     }
 
@@ -162,7 +167,7 @@ impl Fabric {
         self.try_open_queue(cx, station, (partition, mac)).map_err(|error| {
             // The loss of the adapter has an event, and a message, of its own.
             let is_news = error.kind() != ErrorKind::AdapterGone;
-            if is_news && cx.counters.dropped(DropReason::NoQueue) == 0 {
+            if is_news && !replace(&mut self.has_warned_of_queues, true) {
                 log::warn!("no queue pair for {mac}: {error}");
             }
             self.next_queue_attempt = cx.now + REOPEN_DELAY;

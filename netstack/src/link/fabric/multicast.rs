@@ -1,11 +1,13 @@
 //! Multicast groups: joining them to listen or only to send (RFC 4391 §10).
+//!
+//! Like Linux, the link uses no SA traps, and does not divert packets to the all-routers group.
 
 use core::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
 
 use super::destinations::Recipient;
-use super::group::{Attachment, Group, GroupId, Listening, Membership};
+use super::group::{Group, GroupId, Listening};
 use super::sa::{Priority, REFUSALS_TOLERATED};
 use super::{Fabric, PERMANENT_GROUPS};
 use crate::adapter::{Adapter, Path};
@@ -16,12 +18,6 @@ use crate::report::{self, Resolution};
 use crate::wire::mad::Status;
 use crate::{DropReason, Error, Gid};
 
-/// A group that we only send to can be deleted, and its MLID reused, without notice. So a packet
-/// renews a join older than this.
-const SENDER_TRUST: Duration = Duration::from_secs(4);
-/// After a pause this long, the packet also waits for the answer.
-const SENDER_PAUSE: Duration = Duration::from_secs(1);
-const SENDER_IDLE: Duration = Duration::from_secs(120);
 /// How long a new listener may go without traffic from us.
 const LONGEST_SENDER_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_LISTENER_RETRY: Duration = Duration::from_secs(32);
@@ -45,11 +41,11 @@ impl Fabric {
             // Room is kept for the permanent groups of partitions that have not started yet.
             let unstarted = self.partitions.iter().filter(|it| it.broadcast.is_none()).count();
             if self.groups.room() <= PERMANENT_GROUPS * unstarted {
-                let victim = self.groups.victim(|group| group.listening == Listening::No)?;
+                let victim = self.groups.victim(|group| !group.is_listening())?;
                 self.remove_group(cx, victim);
             }
             let destination = self.destinations.acquire(partition, gid, cx.now)?;
-            self.groups.insert(Group::new(key, destination, cx.now))
+            self.groups.insert(Group::new(key, destination, Listening::No, cx.now))
         })
     }
 
@@ -72,10 +68,8 @@ impl Fabric {
         }
         let ids = permanent.map(|gid| {
             let destination = self.destinations.acquire(partition, gid, cx.now)?;
-            let group = Group::new((partition, gid), destination, cx.now);
-            self.groups
-                .insert(Group { listening: Listening::Always, ..group })
-                .and(Some(destination))
+            let group = Group::new((partition, gid), destination, Listening::Always, cx.now);
+            self.groups.insert(group).and(Some(destination))
         });
         self.partitions[partition.index()].broadcast = ids[0];
     }
@@ -87,11 +81,9 @@ impl Fabric {
     ) -> Result<Recipient, DropReason> {
         let id = self.find_or_add_group(cx, self.group_key(ip)).ok_or(DropReason::GroupLimit)?;
         let group = &mut self.groups[id];
-        if group.membership != Membership::Full && cx.now >= group.answered + SENDER_TRUST {
-            let after_pause = cx.now >= group.last_used + SENDER_PAUSE;
-            self.destinations.doubt(cx, group.destination, after_pause);
+        if let Some(must_wait) = group.sent_to(cx.now) {
+            self.destinations.doubt(cx, group.destination, must_wait);
         }
-        group.last_used = cx.now;
         Ok(Recipient::members_of(group.destination))
     }
 
@@ -99,7 +91,7 @@ impl Fabric {
     pub fn listen(&mut self, cx: &mut Context<impl Adapter>, ip: IpGroup, until: Instant) {
         let key @ (_, gid) = self.group_key(ip);
         let Some(id) = self.find_or_add_group(cx, key) else {
-            if cx.counters.dropped(DropReason::GroupLimit) == 0 {
+            if !core::mem::replace(&mut self.has_warned_of_groups, true) {
                 log::warn!(
                     "the group table is full, so {gid} is not joined; listen to fewer groups"
                 );
@@ -107,14 +99,11 @@ impl Fabric {
             return cx.counters.count_drops(DropReason::GroupLimit, 1);
         };
         let group = &mut self.groups[id];
-        if group.listening == Listening::No {
+        if !group.is_listening() {
             self.destinations.set_refusals(group.destination, 0);
             self.destinations.ask(group.destination, Priority::Urgent);
         }
-        if group.listening != Listening::Always {
-            group.listening = Listening::Until(until);
-            self.group_sweep.timer.no_later_than(until);
-        }
+        group.listen_until(until, &mut self.group_sweep.timer);
     }
 
     /// Changes when a group's listeners expire. Returns whether it has any that can.
@@ -136,15 +125,14 @@ impl Fabric {
         let mut all = Cursor::default();
         while let Some(id) = all.next(&self.groups, |it| it.partition == partition && it.gid != gid)
         {
-            let Group { destination, listening, last_used, .. } = self.groups[id];
-            if listening != Listening::No {
+            let destination = self.groups[id].destination;
+            if self.groups[id].is_listening() {
                 let is_new = self.destinations[destination].resolution() == Resolution::NotAsked;
                 let priority = if is_new { Priority::Urgent } else { Priority::Paced };
                 self.destinations.ask(destination, priority);
                 // Its queue pair may have been replaced. If this fails, the answer tries again.
                 let _ = self.attach(cx, id);
-            } else if cx.now >= last_used + SENDER_IDLE && !self.destinations[destination].is_asking
-            {
+            } else if self.groups[id].is_idle(cx.now) && !self.destinations[destination].is_asking {
                 self.remove_group(cx, id);
             }
         }
@@ -190,11 +178,8 @@ impl Fabric {
             let level = if is_full { log::Level::Warn } else { log::Level::Debug };
             log::log!(level, "cannot join group {gid} ({status}); see the subnet manager's log");
         }
-        group.reset(cx);
         let is_lasting = destinations[destination].refusals >= REFUSALS_TOLERATED;
-        if is_full && status == Status::INVALID && is_lasting {
-            group.membership = Membership::Outdated;
-        }
+        group.refused(cx, is_full && status == Status::INVALID && is_lasting);
         let why = if is_missing { Resolution::NoListener } else { Resolution::Refused(status.0) };
         destinations.refuse(cx, destination, why);
         if is_full {
@@ -220,43 +205,29 @@ impl Fabric {
     fn follow_listeners(&mut self, cx: &mut Context<impl Adapter>, id: GroupId) {
         let group = &mut self.groups[id];
         if group.is_listening() {
-            return self.destinations.ask(group.destination, Priority::Urgent);
-        }
-        group.detach(cx);
-        if group.membership == Membership::Full && self.leaves_groups {
+            self.destinations.ask(group.destination, Priority::Urgent);
+        } else if group.lost_listeners(cx, self.leaves_groups) {
             self.destinations.ask(group.destination, Priority::Paced);
-        } else if group.membership == Membership::Full {
-            // It is no longer renewed, so it is trusted only as far as a sender's join.
-            group.membership = Membership::Outside;
         }
     }
 
     pub(super) fn retry_group_at(&mut self, id: GroupId, when: Instant) {
-        self.groups[id].retry.no_later_than(when);
-        self.group_sweep.timer.no_later_than(when);
+        self.groups[id].retry_at(when, &mut self.group_sweep.timer);
     }
 
     /// Retries and renews joins, and expires listeners.
     #[inline]
     pub fn run_group_timers(&mut self, cx: &mut Context<impl Adapter>) {
         while let Some(id) = self.group_sweep.next(cx.now, &self.groups, |_| true) {
-            let Group { partition, destination, listening, .. } = self.groups[id];
-            match listening {
-                Listening::Until(end) if end > cx.now => self.group_sweep.timer.no_later_than(end),
-                // Without carrier, listeners cannot answer.
-                Listening::Until(_) if self.is_up(partition) => {
-                    self.groups[id].listening = Listening::No;
-                    self.follow_listeners(cx, id);
-                }
-                _ => {}
+            let Group { partition, destination, .. } = self.groups[id];
+            // Without carrier, listeners cannot answer.
+            if self.is_up(partition) && self.groups[id].expire_listeners(cx.now) {
+                self.follow_listeners(cx, id);
             }
-            if self.groups[id].retry.fire(cx.now) && self.groups[id].is_listening() {
+            if self.groups[id].is_retry_due(cx.now, &mut self.group_sweep.timer) {
                 let is_broadcast = self.partition(partition).broadcast == Some(destination);
                 let priority = if is_broadcast { Priority::First } else { Priority::Paced };
                 self.destinations.ask(destination, priority);
-            }
-            if let Some(when) = self.groups[id].retry.due() {
-                self.group_sweep.timer.no_later_than(when);
             }
         }
     }
@@ -267,10 +238,7 @@ impl Fabric {
             gid: group.gid,
             lid: self.destinations[group.destination].state.path().map(|path| path.lid),
             listening: group.is_listening(),
-            join: match group.attachment {
-                Attachment::Refused => Resolution::NotAttached,
-                _ => self.destinations[group.destination].resolution(),
-            },
+            join: group.resolution(self.destinations[group.destination].resolution()),
         })
     }
 }

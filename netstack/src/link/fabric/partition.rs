@@ -30,7 +30,7 @@ pub enum AfterRefusal {
     Retry(Option<DownReason>),
 }
 
-/// Outside the fabric it is only ever lent for reading.
+/// A partition of the link, with its carrier and MTU. Only the fabric has it mutably.
 pub struct PartitionEntry {
     pub vlan: Option<u16>,
     /// `None` follows the table's first entry.
@@ -119,7 +119,7 @@ impl PartitionEntry {
     /// Takes the group's Q_Key, rate and MTU as the partition's (RFC 4391 §4.1 and §7).
     pub(super) fn adopt(&mut self, record: &MemberRecord, max_mtu: Mtu) -> Result<(), DownReason> {
         let mtu = match record.mtu {
-            // No record can name the size of a reassembled connected-mode message.
+            // A replay from InfiniBand carries whole connected-mode messages, whatever the group says.
             _ if max_mtu == Mtu::REASSEMBLED => max_mtu,
             Some(mtu) if mtu > max_mtu => return Err(DownReason::SlotsTooSmall(mtu)),
             mtu => mtu.unwrap_or(Mtu::BYTES_2048).min(max_mtu),

@@ -25,7 +25,7 @@ impl SenderKey {
 pub struct Peer {
     pub(super) partition: PartitionId,
     pub mac: MacAddress,
-    /// As last seen. They are only echoed.
+    /// From its last ARP or ND packet. The link repeats them in replies, and ignores their meaning.
     pub(super) flags: u8,
     pub(super) qpn: Qpn,
     pub(super) destination: DestinationId,
@@ -81,7 +81,7 @@ impl Peers {
         self.table[id].flags = flags;
     }
 
-    /// Notes a packet for the peer, and the address handle that the next may take unasked.
+    /// Marks the peer as used, and caches `shortcut` as the address handle for its next packet.
     #[inline(always)]
     pub fn send_by(&mut self, id: PeerId, shortcut: Option<HandleId>) -> Recipient {
         let peer = &mut self.table[id];

@@ -38,7 +38,7 @@ impl PathState {
         if let Self::Confirmed(path) = self { Self::Doubted(path) } else { self }
     }
 
-    /// The path may now lead to somebody else.
+    /// The group's MLID may have been given to another group, so packets must not use it yet.
     pub fn held(self) -> Self {
         self.path().map_or(self, Self::Held)
     }
@@ -48,7 +48,7 @@ impl PathState {
         if let Self::Held(path) = self { Self::Doubted(path) } else { self }
     }
 
-    /// The port has left the group. A refusal still explains why.
+    /// The port has left the group, and has no path. A refusal is kept, for `status` to show.
     pub fn left(self) -> Self {
         self.path().map_or(self, |_| Self::Unknown)
     }

@@ -58,7 +58,7 @@ impl Question {
             Self::DescribeBroadcast => (Method::Get, mask::GROUP_BY_MGID, Record::Member(member)),
             Self::JoinToListen => (Method::Set, mask::JOIN_OR_CREATE, Record::Member(member)),
             Self::Leave => (Method::Delete, mask::LEAVE, Record::Member(member)),
-            // This state never creates a group, so a sender, which never leaves, uses up no MLIDs.
+            // A send-only join cannot create a group, so senders, which never leave, use up no MLIDs.
             Self::JoinToSend => {
                 member.join_state = join_state::SEND_ONLY_NON_MEMBER;
                 (Method::Set, mask::JOIN, Record::Member(member))

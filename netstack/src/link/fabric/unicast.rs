@@ -68,8 +68,8 @@ impl Fabric {
         self.peers.send_by(id, destination.handle.filter(|_| destination.state.is_confirmed()))
     }
 
-    /// The same without a look at the destination, which among thousands would miss the cache.
-    /// `None` unless the peer's last packet took an address handle that is still current.
+    /// The recipient, from the address handle that the peer's last packet took, if that is still
+    /// current. It reads no destination, which among thousands would miss the processor's cache.
     #[inline(always)]
     pub fn cached_recipient(
         &mut self,

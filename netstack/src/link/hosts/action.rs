@@ -23,7 +23,7 @@ pub enum Action {
     Remove(StationId),
 }
 
-/// The rest of the link at one moment. No action is returned that it would make impossible.
+/// The rest of the link at one moment. An action that needs carrier or a slot waits until it has it.
 pub struct Conditions<'a> {
     pub now: Instant,
     pub is_up: &'a dyn Fn(PartitionId) -> bool,

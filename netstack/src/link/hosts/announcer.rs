@@ -190,7 +190,7 @@ impl Announcer {
         while let Some(id) = self.tasks.next(now, &self.addresses, |it| it.task != Task::None) {
             let address = &mut self.addresses[id];
             let (partition, ip) = address.key;
-            // Coming up starts the task anew.
+            // A task is dropped without carrier, since all are announced when the partition comes up.
             if address.repeats == 0 || !(conditions.is_up)(partition) {
                 address.task = Task::None;
                 continue;

@@ -20,6 +20,7 @@ use self::sources::Sources;
 use super::ids::{MacKey, PartitionId, StationId, StationTag};
 use super::table::{Keyed, Slab, Table};
 use super::time::{Sweep, Timer};
+use crate::translate::ip::PackedIp;
 use crate::{Config, MacAddress};
 
 /// How often a silent station is asked for a sign of life before it is removed.
@@ -40,7 +41,7 @@ pub struct Station {
     /// Announcing a router without the flag makes its neighbours drop their routes (RFC 4861 §7.2.5).
     pub is_router: bool,
     last_heard: Instant,
-    pub sources: Sources,
+    sources: Sources,
     /// How often it has been asked since it fell silent.
     checks: u8,
 }
@@ -87,14 +88,20 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    pub fn new(config: &Config, mac: MacAddress, originates: bool, now: Instant) -> Self {
-        let mut stations = Table::new(config.station_capacity(), config.seed);
+    pub fn new(
+        config: &Config,
+        mac: MacAddress,
+        originates: bool,
+        seed: u64,
+        now: Instant,
+    ) -> Self {
+        let mut stations = Table::new(config.station_capacity(), seed);
         let homes = PartitionId::all(config.partitions()).map(|partition| {
             let home = Station { has_had_queue: true, ..Station::new(partition, mac, now) };
             stations.insert(home).expect("room for one station a partition")
         });
         let speaker = originates.then(|| Speaker {
-            announcer: Announcer::new(config.max_addresses, config.seed),
+            announcer: Announcer::new(config.max_addresses, seed),
             querier: Querier::new(config.partitions()),
             ageing: Sweep::default(),
             idle: config.station_idle.min(LONGEST_IDLE).into(),
@@ -246,6 +253,11 @@ impl Hosts {
         if let Some(speaker) = &mut self.speaker {
             speaker.announcer.yield_to_peer((partition, ip));
         }
+    }
+
+    #[inline(always)]
+    pub fn is_new_source(&self, id: StationId, ip: PackedIp) -> bool {
+        self.stations[id].sources.is_new(ip)
     }
 
     /// A station has sent from a new address, though perhaps only as a router. Returns whether to

@@ -13,11 +13,12 @@ use crate::translate::{icmp, membership};
 /// The defaults of RFC 3376 §8: a listener may miss one query.
 const QUERY_INTERVAL: Duration = Duration::from_secs(125);
 pub const MEMBERSHIP: Duration = Duration::from_secs(260);
+/// A tenth of the RFC's default, so that listeners are found soon after a start.
 pub const RESPONSE_TIME: Duration = Duration::from_secs(1);
 /// After a leave, how long the other listeners have to speak up.
 pub const LAST_CALL: Duration = Duration::from_secs(4);
 
-/// High addresses, so that a real querier wins the election (RFC 3376 §6.6.2).
+/// High addresses, so that a real querier wins the election (RFC 3376 §6.6.2, RFC 3810 §7.6.2).
 pub const QUERIER_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0xfdff, 0xffff, 0xffff, 0xff00);
 const QUERIER_V4: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 254);
 const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
@@ -25,7 +26,7 @@ const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
 /// The source and destination of each message in a round. The first two tell a snooping bridge to
 /// send us all multicast, whoever wins the election (RFC 4286). The rest are queries: an older
 /// bridge does the same for a querier, but only if its source is not zero, and a host with
-/// reverse-path filtering hears only the one whose source is.
+/// reverse-path filtering hears only a query from 0.0.0.0.
 const ROUND: [(IpAddr, IpAddr); 5] = [
     (IpAddr::V4(QUERIER_V4), IpAddr::V4(membership::ALL_SNOOPERS_V4)),
     (IpAddr::V6(QUERIER_V6), IpAddr::V6(membership::ALL_SNOOPERS_V6)),

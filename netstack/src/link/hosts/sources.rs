@@ -15,7 +15,7 @@ pub struct Sources([Option<Source>; SOURCES]);
 #[derive(Clone, Copy)]
 struct Source {
     ip: PackedIp,
-    /// Whether the station has yet to say that it is its own.
+    /// Whether the station has been asked about the address, and has not answered yet.
     is_in_question: bool,
 }
 

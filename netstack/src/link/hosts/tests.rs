@@ -17,7 +17,7 @@ fn at(seconds: i64) -> Instant {
 
 fn with_guest(originates: bool) -> (Hosts, StationId) {
     let config = Config { max_stations: 2, ..Config::smallest() };
-    let mut hosts = Hosts::new(&config, MacAddress::new([2, 0, 0, 0, 0, 1]), originates, at(0));
+    let mut hosts = Hosts::new(&config, MacAddress::new([2, 0, 0, 0, 0, 1]), originates, 1, at(0));
     let guest = hosts.admit(UNTAGGED, MacAddress::new([2, 0, 0, 0, 0, 2]), at(0)).unwrap();
     (hosts, guest)
 }

@@ -43,7 +43,7 @@ pub fn ip(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<
     Ok(())
 }
 
-/// RFC 4391 §9.2.
+/// Replaces the 20-byte hardware addresses of ARP by MACs (RFC 4391 §9.2).
 pub fn arp(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<(), DropReason> {
     let Arp { operation, sender, sender_ip, target, target_ip } =
         Arp::<LinkAddress>::parse(arrival.bytes(parts))?;
@@ -57,7 +57,7 @@ pub fn arp(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result
     Ok(())
 }
 
-/// RFC 4391 §9.3.
+/// Replaces the link-layer address options of neighbour discovery by MACs (RFC 4391 §9.3).
 fn discovery(
     parts: &mut Parts<impl Adapter>,
     arrival: &mut Arrival<'_>,
@@ -81,7 +81,7 @@ fn discovery(
     Ok(())
 }
 
-/// RFC 4390 §2.
+/// Gives a DHCP message the hardware address that InfiniBand's form lacks (RFC 4390 §2).
 fn dhcp(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<(), DropReason> {
     let EthernetHeader { source, destination, .. } = arrival.header;
     let station = Some(destination).filter(|mac| !mac.is_multicast());

@@ -58,7 +58,7 @@ pub struct Handle {
     address: AddressHandle,
     /// Its owner, and each send in flight. It is destroyed with the last.
     users: u32,
-    /// Whether a sender that has cached its id may use it without asking its owner.
+    /// Whether its path is still confirmed. Peers cache the handle's id, and check only this.
     is_current: bool,
 }
 
@@ -110,7 +110,7 @@ impl<A: Adapter> Transport<A> {
         Ok(Self {
             dma: Dma::new(adapter, sends as u16, config.receive_slots as u16, config.max_mtu)?,
             port,
-            queues: Table::new(config.station_capacity() + spare, config.seed),
+            queues: Table::new(config.station_capacity() + spare, config.seed_for(&port)),
             handles: Slab::new(handles + spare),
             in_flight: alloc::vec![None; sends].into(),
             is_stalled: false,
@@ -174,8 +174,9 @@ impl<A: Adapter> Transport<A> {
         &mut self.dma.receive
     }
 
-    pub fn staged_sends(&self) -> usize {
-        self.dma.staged_sends()
+    /// Staged or posted.
+    pub fn unfinished_sends(&self) -> usize {
+        self.dma.staged_sends() + self.dma.posted_sends()
     }
 
     pub fn posted_sends(&self) -> usize {
@@ -194,7 +195,8 @@ impl<A: Adapter> Transport<A> {
         self.dma.stage_send(slot, bytes, Addressing { remote_qpn, ..to });
     }
 
-    /// Counts a send as a user of its queue and handle. The result addresses it to its own queue.
+    /// Keeps a send's queue pair and handle alive until it completes. Returns addressing in which
+    /// the remote queue pair is the sending one; for any other, the caller replaces that.
     #[inline(always)]
     fn keep_alive(&mut self, slot: &Slot<Sending>, send: InFlight) -> Addressing {
         self.in_flight[slot.index()] = Some(send);
@@ -289,7 +291,7 @@ impl<A: Adapter> Transport<A> {
         let handle_users: usize = self.handles.values().map(|handle| handle.users as usize).sum();
         let checks = [
             (self.dma.is_consistent(), "staged or posted slots are miscounted"),
-            (in_flight == self.staged_sends() + self.posted_sends(), "a send has no record"),
+            (in_flight == self.unfinished_sends(), "a send has no record"),
             (queue_users == queue_holders + in_flight, "a queue pair's users are miscounted"),
             (handle_users == handle_holders + in_flight, "a handle's users are miscounted"),
         ];

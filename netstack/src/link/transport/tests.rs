@@ -46,15 +46,16 @@ impl Drop for Loopback {
 // and it touches them only inside `post_send`, within the buffers of posted requests.
 unsafe impl Adapter for Loopback {
     fn register(&mut self, send: usize, receive: usize, _: u32, _: u32) -> Result<Regions, Error> {
-        let memory = NonNull::from(Box::leak(vec![0_u8; send + receive].into_boxed_slice()));
+        let memory = NonNull::from(Box::leak(vec![0_u8; send + receive + 64].into_boxed_slice()));
         self.memory = Some(memory);
+        let padding = memory.cast::<u8>().align_offset(64);
         let region = |start, len| {
             // SAFETY: `start` is within the allocation.
             let first = unsafe { memory.cast::<u8>().add(start) };
             let address = DeviceAddress::new(start as u64);
             Region::new(NonNull::slice_from_raw_parts(first, len), address, LKey::new(1))
         };
-        Ok(Regions::new(region(0, send), region(send, receive)))
+        Ok(Regions::new(region(padding, send), region(padding + send, receive)))
     }
 
     fn port(&mut self) -> Result<PortInfo, Error> {
@@ -77,7 +78,7 @@ unsafe impl Adapter for Loopback {
     }
 
     fn close_queue(&mut self, queue: Qpn) {
-        self.queues.retain(|&open| open != queue);
+        self.queues.remove(self.queues.iter().position(|&open| open == queue).unwrap());
     }
 
     fn create_address(&mut self, path: &Path) -> Result<AddressHandle, Error> {
@@ -95,7 +96,7 @@ unsafe impl Adapter for Loopback {
     }
 
     fn detach(&mut self, _: Qpn, group: Gid, _: Lid) {
-        self.attached.retain(|&other| other != group);
+        self.attached.remove(self.attached.iter().position(|&other| other == group).unwrap());
     }
 
     unsafe fn post_send(&mut self, requests: &[SendRequest]) -> usize {
@@ -157,6 +158,7 @@ impl Context<Loopback> {
         Self { transport, counters: Counters::default(), now: Instant::ZERO }
     }
 
+    /// For its public fields. Replacing the adapter would free the pools under the transport.
     pub fn adapter(&mut self) -> &mut Loopback {
         self.transport.dma.control()
     }

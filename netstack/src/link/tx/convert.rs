@@ -32,7 +32,7 @@ pub fn ip(
     packet: &mut Packet,
     ip: &IpPacket,
 ) -> Result<Audience, DropReason> {
-    if !origin.is_own && parts.hosts.stations()[origin.station].sources.is_new(ip.source.into()) {
+    if !origin.is_own && parts.hosts.is_new_source(origin.station, ip.source.into()) {
         let can_deliver = parts.cx.transport.receive_pool().free_slots() > 0;
         if parts.hosts.add_source(origin.station, ip.source, can_deliver) {
             messages::ask_station(parts, origin.station, ip.source);
@@ -55,7 +55,7 @@ pub fn ip(
     }))
 }
 
-/// RFC 4391 §9.2.
+/// Widens the hardware addresses of ARP to 20 bytes (RFC 4391 §9.2).
 pub fn arp(
     parts: &mut Parts<impl Adapter>,
     origin: &Origin,
@@ -77,7 +77,8 @@ pub fn arp(
     Ok(if to_all { Audience::Broadcast } else { Audience::Unicast })
 }
 
-/// RFC 4391 §9.3. Returns the audience, if it is not the usual one.
+/// Widens the link-layer address options of neighbour discovery (RFC 4391 §9.3).
+/// Returns the audience, if it is not the usual one.
 fn discovery(
     parts: &mut Parts<impl Adapter>,
     origin: &Origin,
@@ -112,7 +113,8 @@ fn discovery(
     Ok(origin.is_for_unknown_mac(parts).then_some(group))
 }
 
-/// RFC 4390 §2. Returns the audience, if it is not the usual one.
+/// Moves the hardware address into a client identifier (RFC 4390 §2).
+/// Returns the audience, if it is not the usual one.
 fn dhcp(
     parts: &mut Parts<impl Adapter>,
     origin: &Origin,
@@ -128,7 +130,7 @@ fn dhcp(
     let buffer = &mut parts.cx.transport.send_pool_mut().bytes_mut(&packet.slot)[packet.start..];
     let rewritten = parts.dhcp.to_infiniband(buffer, packet.len, &sender)?;
     packet.len = rewritten.len;
-    // A server on our side frames its reply to the stand-in for the client's hardware address.
+    // A server on our side replies to the MAC that we made up for the client, which no peer has.
     Ok((rewritten.broadcast || origin.is_for_unknown_mac(parts)).then_some(Audience::Broadcast))
 }
 

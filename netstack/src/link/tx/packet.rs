@@ -66,7 +66,7 @@ fn convert_plain(
     let Parts { cx, fabric, hosts, .. } = parts;
     let queue = fabric.queue(origin.station)?;
     let fits = plain.len <= fabric.partition(origin.partition).mtu;
-    if !fits || hosts.stations()[origin.station].sources.is_new(plain.source) {
+    if !fits || hosts.is_new_source(origin.station, plain.source) {
         return None;
     }
     let peer = fabric.peers().find(origin.partition, origin.destination)?;
