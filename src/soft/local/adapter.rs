@@ -8,17 +8,17 @@ use ipoib_netstack::adapter::{
 use ipoib_netstack::{Gid, Lid, PKey, Qpn};
 
 use super::config::PortId;
-use super::subnet::{SharedSubnet, Subnet};
+use super::subnet::{Fabric, Subnet};
 use crate::Error;
 use crate::soft::hca::forward::forward_to_hca;
 use crate::soft::hca::{Hca, is_ordinary, next_qpn};
 
-/// An adapter on a [`Fabric`](super::Fabric). It reads sends and fills receives only in its `poll`.
+/// An adapter on a [`Fabric`]. It reads sends and fills receives only in its `poll`.
 ///
 /// Dropping it is like a process exiting: the port stays, with its memberships.
 #[derive(Debug)]
 pub struct LocalPort {
-    pub(super) subnet: SharedSubnet,
+    pub(super) fabric: Fabric,
     pub(super) id: PortId,
 }
 
@@ -29,12 +29,12 @@ impl LocalPort {
     }
 
     fn with_hca<T>(&self, action: impl FnOnce(&mut Hca) -> T) -> T {
-        action(&mut self.subnet.lock().client(self.id).hca)
+        action(&mut self.fabric.lock().client(self.id).hca)
     }
 
     fn post(&self, post: impl FnOnce(&mut Hca) -> usize) -> usize {
-        let mut subnet = self.subnet.lock();
-        let now = subnet.now;
+        let mut subnet = self.fabric.lock();
+        let now = subnet.age;
         let client = subnet.client(self.id);
         let count = post(&mut client.hca);
         client.sends_due.extend(std::iter::repeat_n(now + client.send_delay, count));
@@ -70,19 +70,19 @@ unsafe impl Adapter for LocalPort {
     forward_to_hca!();
 
     fn port(&mut self) -> Result<PortInfo, Error> {
-        let mut subnet = self.subnet.lock();
+        let mut subnet = self.fabric.lock();
         let (hca, port) = subnet.adapter(self.id);
         hca.port(port)
     }
 
     fn pkey(&mut self, index: u16) -> Result<PKey, Error> {
-        let mut subnet = self.subnet.lock();
+        let mut subnet = self.fabric.lock();
         let (hca, port) = subnet.adapter(self.id);
         hca.pkey(port, index)
     }
 
     fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error> {
-        let mut subnet = self.subnet.lock();
+        let mut subnet = self.fabric.lock();
         let number = unused_qpn(&mut subnet, self.id, config.qpn_hint);
         let (hca, port) = subnet.adapter(self.id);
         hca.open_queue(port, number, config)
@@ -101,7 +101,7 @@ unsafe impl Adapter for LocalPort {
     }
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error> {
-        let mut subnet = self.subnet.lock();
+        let mut subnet = self.fabric.lock();
         subnet.run_adapter(self.id);
         subnet.client(self.id).hca.poll(completions)
     }
@@ -109,18 +109,18 @@ unsafe impl Adapter for LocalPort {
 
 impl Management for LocalPort {
     fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]) {
-        self.subnet.lock().send_mad(self.id, to, mad);
+        self.fabric.lock().send_mad(self.id, to, mad);
     }
 
     fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool {
-        let answer = self.subnet.lock().client(self.id).answers.pop_front();
-        answer.map(|answer| *mad = answer).is_some()
+        let answer = self.fabric.lock().client(self.id).answers.pop_front();
+        answer.map(|answer| *mad = answer.emit()).is_some()
     }
 }
 
 impl Drop for LocalPort {
     fn drop(&mut self) {
-        let mut subnet = self.subnet.lock();
+        let mut subnet = self.fabric.lock();
         subnet.unplug(self.id);
         subnet.client(self.id).hca.release();
     }

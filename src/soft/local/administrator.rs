@@ -1,6 +1,6 @@
 //! A subnet administrator that keeps groups and members, and refuses what OpenSM refuses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ipoib_netstack::internal::wire::mad::{MemberRecord, Method, Status, join_state, mask};
 use ipoib_netstack::{Gid, Lid, Mtu, PKey, QKey, Rate};
@@ -52,27 +52,19 @@ pub(super) struct Administrator {
     pub(super) mlid_limit: Option<usize>,
     /// By broadcast GID.
     partitions: BTreeMap<Gid, PartitionConfig>,
-    groups: BTreeMap<Gid, Group>,
-    /// How many groups use each MLID.
-    mlids: BTreeMap<Lid, usize>,
+    pub(super) groups: BTreeMap<Gid, Group>,
+    /// The groups that use each MLID.
+    mlids: BTreeMap<Lid, BTreeSet<Gid>>,
     last_mlid: u16,
     shared_mlid: Option<Lid>,
-    /// The switches' tables: for an MLID and a port, how many of its groups the port receives.
-    forwarding: BTreeMap<(Lid, usize), usize>,
 }
 
 impl Administrator {
-    pub(super) fn group(&self, gid: Gid) -> Option<&Group> {
-        self.groups.get(&gid)
-    }
-
-    pub(super) fn groups(&self) -> impl Iterator<Item = (Gid, &Group)> {
-        self.groups.iter().map(|(&gid, group)| (gid, group))
-    }
-
     /// The ports that packets for `mlid` are forwarded to.
-    pub(super) fn listeners(&self, mlid: Lid) -> impl Iterator<Item = usize> {
-        self.forwarding.range((mlid, 0)..=(mlid, usize::MAX)).map(|(&(_, port), _)| port)
+    pub(super) fn listeners(&self, mlid: Lid) -> BTreeSet<usize> {
+        let groups = self.mlids.get(&mlid).into_iter().flatten();
+        let members = groups.flat_map(|gid| &self.groups[gid].members);
+        members.filter(|&(_, state)| state & RECEIVING != 0).map(|(&port, _)| port).collect()
     }
 
     pub(super) fn add_partition(&mut self, partition: PartitionConfig) {
@@ -86,8 +78,7 @@ impl Administrator {
     /// Deletes all of its groups.
     pub(super) fn remove_partition(&mut self, pkey: PKey) {
         self.partitions.remove(&Gid::broadcast(pkey));
-        let doomed = self.groups().filter(|(_, group)| group.record.pkey.same_partition(pkey));
-        for gid in doomed.map(|(gid, _)| gid).collect::<Vec<_>>() {
+        for gid in self.groups_of(|partition| partition.same_partition(pkey)) {
             self.delete(gid);
         }
     }
@@ -96,7 +87,6 @@ impl Administrator {
     pub(super) fn restart(&mut self) {
         self.groups.clear();
         self.mlids.clear();
-        self.forwarding.clear();
         self.shared_mlid = None;
         for partition in std::mem::take(&mut self.partitions).into_values() {
             self.add_partition(partition);
@@ -105,12 +95,14 @@ impl Administrator {
 
     /// Removes a port from every group for whose P_Key `ends` is true.
     pub(super) fn expel(&mut self, port: usize, ends: impl Fn(PKey) -> bool) {
-        let joined = self
-            .groups()
-            .filter(|(_, group)| group.members.contains_key(&port) && ends(group.record.pkey));
-        for gid in joined.map(|(gid, _)| gid).collect::<Vec<_>>() {
+        for gid in self.groups_of(ends) {
             self.set_state(gid, port, 0);
         }
+    }
+
+    fn groups_of(&self, is_wanted: impl Fn(PKey) -> bool) -> Vec<Gid> {
+        let groups = self.groups.iter().filter(|(_, group)| is_wanted(group.record.pkey));
+        groups.map(|(&gid, _)| gid).collect()
     }
 
     pub(super) fn serve(
@@ -213,39 +205,31 @@ impl Administrator {
     }
 
     fn create(&mut self, record: MemberRecord) {
-        count(&mut self.mlids, record.path.lid, true);
-        self.groups.insert(record.path.route.gid, Group { record, members: BTreeMap::new() });
+        let gid = record.path.route.gid;
+        self.mlids.entry(record.path.lid).or_default().insert(gid);
+        self.groups.insert(gid, Group { record, members: BTreeMap::new() });
     }
 
     fn delete(&mut self, gid: Gid) {
-        let Some(Group { record, members }) = self.groups.remove(&gid) else { return };
-        count(&mut self.mlids, record.path.lid, false);
-        for (port, _) in members.into_iter().filter(|(_, state)| state & RECEIVING != 0) {
-            count(&mut self.forwarding, (record.path.lid, port), false);
+        let Some(Group { record, .. }) = self.groups.remove(&gid) else { return };
+        let users = self.mlids.entry(record.path.lid).or_default();
+        users.remove(&gid);
+        if users.is_empty() {
+            self.mlids.remove(&record.path.lid);
         }
     }
 
     /// Sets a port's join state. A group that a join created is deleted with its last full member.
     fn set_state(&mut self, gid: Gid, port: usize, state: u8) {
-        let Some(Group { record, members }) = self.groups.get_mut(&gid) else { return };
-        let before = if state == 0 { members.remove(&port) } else { members.insert(port, state) };
-        let receives = state & RECEIVING != 0;
-        if receives != (before.unwrap_or(0) & RECEIVING != 0) {
-            count(&mut self.forwarding, (record.path.lid, port), receives);
+        let Some(Group { members, .. }) = self.groups.get_mut(&gid) else { return };
+        members.remove(&port);
+        if state != 0 {
+            members.insert(port, state);
         }
         let is_kept = self.is_permissive || self.partitions.contains_key(&gid);
         if !is_kept && members.values().all(|state| state & CREATING == 0) {
             self.delete(gid);
         }
-    }
-}
-
-/// Counts a key up or down, and forgets it at zero.
-fn count<K: Ord + Copy>(counts: &mut BTreeMap<K, usize>, key: K, up: bool) {
-    let count = counts.entry(key).or_default();
-    *count = if up { *count + 1 } else { count.saturating_sub(1) };
-    if *count == 0 {
-        counts.remove(&key);
     }
 }
 

@@ -4,7 +4,6 @@ use ipoib_netstack::internal::wire::mad::{Mad, Status};
 use ipoib_netstack::{Guid, Lid, Mtu, PKey, Rate};
 use smoltcp::time::{Duration, Instant};
 
-use crate::memory::PoolMemory;
 use crate::soft::faults::Faults;
 use crate::soft::sa;
 
@@ -27,8 +26,6 @@ pub struct PortConfig {
     pub pkeys: Vec<PKey>,
     /// Whether a new queue pair gets its `qpn_hint`, or a free number after it.
     pub honours_qpn_hints: bool,
-    /// Where its adapters' pools lie.
-    pub pool_memory: PoolMemory,
     /// What its adapters start with.
     pub faults: Faults,
 }
@@ -42,7 +39,6 @@ impl Default for PortConfig {
             rate: sa::PORT_RATE,
             pkeys: vec![PKey::DEFAULT],
             honours_qpn_hints: false,
-            pool_memory: PoolMemory::default(),
             faults: Faults::default(),
         }
     }
@@ -66,9 +62,10 @@ pub struct Impairments {
 }
 
 /// How the subnet administrator treats requests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SaState {
     /// It answers.
+    #[default]
     Serving,
     /// Requests vanish.
     Silent,

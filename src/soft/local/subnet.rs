@@ -38,10 +38,10 @@ pub(super) struct Client {
     pub(super) port: usize,
     pub(super) hca: Hca,
     pub(super) send_delay: Duration,
-    /// When each posted send may be read.
-    pub(super) sends_due: VecDeque<Instant>,
+    /// The [`Subnet::age`] at which each posted send may be read.
+    pub(super) sends_due: VecDeque<Duration>,
     pub(super) inbox: VecDeque<Packet>,
-    pub(super) answers: VecDeque<[u8; MAD_LEN]>,
+    pub(super) answers: VecDeque<Mad>,
 }
 
 pub(super) struct Packet {
@@ -50,14 +50,14 @@ pub(super) struct Packet {
 }
 
 /// What can be on its way to an adapter.
-pub(super) enum Cargo {
+enum Cargo {
     Packet(Packet),
-    Answer(Box<[u8; MAD_LEN]>),
+    Answer(Mad),
 }
 
 /// Takes copies of what one adapter sends.
 #[derive(Default)]
-pub(super) struct Outbox {
+struct Outbox {
     packets: VecDeque<Packet>,
     spare: Vec<Vec<u8>>,
 }
@@ -82,12 +82,17 @@ impl Wire for Outbox {
     }
 }
 
-/// The handle on a subnet that its fabric and each of its adapters hold.
+/// A subnet, and the controls for all that is on it. Clones are handles to the same one.
+///
+/// Equal seeds and equal calls give equal results. Nothing happens between calls.
 #[derive(Clone)]
-pub(super) struct SharedSubnet(Arc<Mutex<Subnet>>);
+pub struct Fabric(Arc<Mutex<Subnet>>);
 
-impl SharedSubnet {
-    pub(super) fn new(subnet: Subnet) -> Self {
+impl Fabric {
+    /// A subnet with no ports or groups.
+    pub(super) fn empty(seed: u64) -> Self {
+        let (random, lid) = (Random::new(seed), sa::SM_LID);
+        let subnet = Subnet { random, last_lid: lid, sm_lid: lid, ..Subnet::default() };
         Self(Arc::new(Mutex::new(subnet)))
     }
 
@@ -103,14 +108,16 @@ impl SharedSubnet {
     }
 }
 
-impl fmt::Debug for SharedSubnet {
+impl fmt::Debug for Fabric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subnet").finish_non_exhaustive()
+        f.debug_struct("Fabric").finish_non_exhaustive()
     }
 }
 
+#[derive(Default)]
 pub(super) struct Subnet {
-    pub(super) now: Instant,
+    /// How far the clock has been moved.
+    pub(super) age: Duration,
     pub(super) random: Random,
     pub(super) ports: Vec<PhysicalPort>,
     pub(super) clients: Vec<Client>,
@@ -126,32 +133,13 @@ pub(super) struct Subnet {
     /// Whether what is sent stays in the outbox.
     pub(super) holds_sends: bool,
     /// What is held back, by when it arrives and a number that keeps the keys apart.
-    delayed: BTreeMap<(Instant, u64), (PortId, Cargo)>,
+    delayed: BTreeMap<(Duration, u64), (PortId, Cargo)>,
     outbox: Outbox,
-    recipients: Vec<usize>,
 }
 
 impl Subnet {
-    pub(super) fn new(seed: u64) -> Self {
-        Self {
-            now: Instant::ZERO,
-            random: Random::new(seed),
-            ports: Vec::new(),
-            clients: Vec::new(),
-            by_lid: HashMap::default(),
-            by_gid: HashMap::default(),
-            last_lid: sa::SM_LID,
-            sm_lid: sa::SM_LID,
-            sa: Administrator::default(),
-            sa_state: SaState::Serving,
-            sa_log: VecDeque::new(),
-            impairments: Impairments::default(),
-            tap: None,
-            holds_sends: false,
-            delayed: BTreeMap::new(),
-            outbox: Outbox::default(),
-            recipients: Vec::new(),
-        }
+    pub(super) fn now(&self) -> Instant {
+        Instant::ZERO + self.age
     }
 
     pub(super) fn client(&mut self, id: PortId) -> &mut Client {
@@ -197,9 +185,9 @@ impl Subnet {
         self.ports[port].attributes.info.state == PortState::Active
     }
 
-    pub(super) fn set_time(&mut self, now: Instant) {
-        self.now = self.now.max(now);
-        while let Some(first) = self.delayed.first_entry().filter(|first| first.key().0 <= now) {
+    pub(super) fn advance(&mut self, by: Duration) {
+        self.age += by;
+        while let Some(first) = self.delayed.first_entry().filter(|due| due.key().0 <= self.age) {
             let (to, cargo) = first.remove();
             self.arrive(to, cargo);
         }
@@ -208,7 +196,7 @@ impl Subnet {
     /// Reads the sends that are due, and fills posted receives.
     pub(super) fn run_adapter(&mut self, id: PortId) {
         let client = &mut self.clients[id.0];
-        let due = client.sends_due.iter().take_while(|&&due| due <= self.now).count();
+        let due = client.sends_due.iter().take_while(|&&due| due <= self.age).count();
         client.sends_due.drain(..due);
         client.hca.transmit(&self.ports[client.port].attributes, due, &mut self.outbox);
         while !self.holds_sends
@@ -241,35 +229,36 @@ impl Subnet {
         }
     }
 
-    fn forward(&mut self, from: PortId, Packet { envelope, payload }: &Packet) {
-        let (home, destination) = (self.client(from).port, envelope.destination_lid);
-        let mut recipients = std::mem::take(&mut self.recipients);
+    fn forward(&mut self, from: PortId, packet: &Packet) {
+        let (home, destination) = (self.client(from).port, packet.envelope.destination_lid);
         if destination.is_multicast() {
-            recipients.push(home);
-            recipients.extend(self.sa.listeners(destination).filter(|&port| port != home));
+            self.carry(from, home, packet);
+            for port in self.sa.listeners(destination).into_iter().filter(|&port| port != home) {
+                self.carry(from, port, packet);
+            }
         } else if let Some(&port) = self.by_lid.get(&destination) {
-            recipients.push(port);
+            self.carry(from, port, packet);
         } else if !self.sa.is_permissive {
             self.client(from).hca.counters.drop_bad_dlid += 1;
         }
-        for port in recipients.drain(..) {
-            // Loopback never reaches a cable.
-            let Impairments { loss, duplication, reordering, .. } =
-                if port == home { Impairments::default() } else { self.impairments };
-            if !self.is_active(port) {
-                self.client(from).hca.counters.drop_port_down += 1;
-            } else if self.random.chance(loss) {
-                self.client(from).hca.counters.drop_injected += 1;
-            } else {
-                for _ in 0..=u8::from(self.random.chance(duplication)) {
-                    let is_late = self.random.chance(reordering);
-                    if !self.hand_to_port(port, envelope, payload, is_late) {
-                        self.client(from).hca.counters.drop_no_qp += 1;
-                    }
+    }
+
+    fn carry(&mut self, from: PortId, port: usize, Packet { envelope, payload }: &Packet) {
+        // Loopback never reaches a cable.
+        let Impairments { loss, duplication, reordering, .. } =
+            if port == self.client(from).port { Impairments::default() } else { self.impairments };
+        if !self.is_active(port) {
+            self.client(from).hca.counters.drop_port_down += 1;
+        } else if self.random.chance(loss) {
+            self.client(from).hca.counters.drop_injected += 1;
+        } else {
+            for _ in 0..=u8::from(self.random.chance(duplication)) {
+                let is_late = self.random.chance(reordering);
+                if !self.hand_to_port(port, envelope, payload, is_late) {
+                    self.client(from).hca.counters.drop_no_qp += 1;
                 }
             }
         }
-        self.recipients = recipients;
     }
 
     /// Multicast goes to all of a port's adapters; unicast to the one with the queue pair, or else
@@ -300,7 +289,7 @@ impl Subnet {
     fn dispatch(&mut self, to: PortId, cargo: Cargo, is_late: bool) {
         if is_late && self.delayed.len() < BACKLOG {
             let delay = 1 + self.random.below(self.impairments.max_delay.total_micros());
-            let key = (self.now + Duration::from_micros(delay), self.random.number());
+            let key = (self.age + Duration::from_micros(delay), self.random.number());
             self.delayed.insert(key, (to, cargo));
         } else {
             self.arrive(to, cargo);
@@ -312,7 +301,7 @@ impl Subnet {
         match cargo {
             _ if client.hca.is_gone() => client.hca.counters.drop_port_down += 1,
             Cargo::Packet(packet) if client.inbox.len() < BACKLOG => client.inbox.push_back(packet),
-            Cargo::Answer(mad) if client.answers.len() < BACKLOG => client.answers.push_back(*mad),
+            Cargo::Answer(mad) if client.answers.len() < BACKLOG => client.answers.push_back(mad),
             _ => client.hca.counters.drop_no_recv += 1,
         }
     }
@@ -338,14 +327,11 @@ impl Subnet {
             self.sa_log.pop_front();
         }
         let status = answer.map(|answer| answer.status);
-        self.sa_log.push_back(SaRequest { time: self.now, from, mad, status });
+        self.sa_log.push_back(SaRequest { time: self.now(), from, mad, status });
         let Some(answer) = answer.filter(|_| !self.random.chance(mad_loss)) else { return };
         for _ in 0..=u8::from(self.random.chance(duplication)) {
-            if self.random.chance(reordering) {
-                self.dispatch(from, Cargo::Answer(Box::new(answer.emit())), true);
-            } else if self.client(from).answers.len() < BACKLOG {
-                self.client(from).answers.push_back(answer.emit());
-            }
+            let is_late = self.random.chance(reordering);
+            self.dispatch(from, Cargo::Answer(answer), is_late);
         }
     }
 
