@@ -13,7 +13,7 @@ use ipoib_netstack::{Error, ErrorKind, Gid, Guid, Lid, PKey, Qpn};
 use tempfile::TempDir;
 
 use crate::memory::PoolMemory;
-use crate::soft::SharedPort;
+use crate::soft::{SharedPort, is_plain_name};
 #[cfg(feature = "verbs")]
 use crate::verbs::VerbsPort;
 
@@ -109,11 +109,6 @@ impl FromStr for DeviceName {
     }
 }
 
-fn is_plain_name(name: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    !name.is_empty() && !name.starts_with('.') && name.bytes().all(is_allowed)
-}
-
 fn parse_port(text: &str) -> Option<u8> {
     text.parse().ok().filter(|&port| port != 0 && !text.starts_with('+'))
 }
@@ -179,23 +174,18 @@ macro_rules! on_backend {
 impl Port {
     /// Opens a port. A real one needs access to its `uverbs` and `umad` devices.
     pub fn open(name: &DeviceName, options: &PortOptions) -> Result<Self, Error> {
-        match &name.0 {
-            Name::Soft { fabric } => {
-                let port = SharedPort::open(fabric, options.guid, &options.pool_memory)?;
-                Ok(Self { name: name.clone(), backend: Backend::Soft(Box::new(port)) })
-            }
-            Name::Private(PrivateFabric(directory)) => {
-                let (guid, memory) = (options.guid, &options.pool_memory);
-                let port = SharedPort::open_in(directory.path(), "private", guid, memory)?;
-                Ok(Self { name: name.clone(), backend: Backend::Soft(Box::new(port)) })
-            }
-            _ if options.guid.is_some() => Err(Error::new(
+        let (guid, memory) = (options.guid, &options.pool_memory);
+        let port = match &name.0 {
+            Name::Soft { fabric } => SharedPort::open(fabric, guid, memory),
+            Name::Private(fabric) => SharedPort::open_in(fabric.0.path(), "private", guid, memory),
+            _ if guid.is_some() => Err(Error::new(
                 ErrorKind::InvalidInput,
                 "a real port has a GUID of its own",
                 "choose a GUID only with the device `soft`",
             )),
-            real => Self::open_verbs(real, &options.pool_memory),
-        }
+            real => return Self::open_verbs(real, memory),
+        }?;
+        Ok(Self { name: name.clone(), backend: Backend::Soft(Box::new(port)) })
     }
 
     /// The name that opens this very port, such as `mlx5_0:1` for `auto`.

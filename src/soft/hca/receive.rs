@@ -17,7 +17,6 @@ impl Hca {
     #[inline]
     pub fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize {
         let count = requests.len().min(self.receive_credits);
-        self.counters.recv_queue_full += u64::from(count < requests.len());
         self.receive_credits -= count;
         self.receives.extend_from_slice(&requests[..count]);
         count
@@ -92,9 +91,9 @@ impl Hca {
         let number = queue.number;
         if queue.state == QueueState::Stopped {
             self.counters.drop_no_qp += 1;
-        } else if !pkeys_match(port.pkey(queue.pkey_index), envelope.pkey) {
+        } else if !pkeys_match(port.pkey(queue.config.pkey_index), envelope.pkey) {
             self.counters.pkey_violations += 1;
-        } else if queue.qkey != envelope.qkey {
+        } else if queue.config.qkey != envelope.qkey {
             self.counters.qkey_violations += 1;
         } else {
             let Some(ReceiveRequest { id, buffer, .. }) = self.receives.pop() else { return false };
@@ -146,8 +145,6 @@ impl Hca {
             }
             copy(payload);
         }
-        self.counters.rx_packets += 1;
-        self.counters.rx_bytes += len as u64;
         Ok(())
     }
 }

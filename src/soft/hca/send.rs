@@ -32,7 +32,7 @@ impl Hca {
 
     pub fn post_send_inline(&mut self, request: &SendRequest) -> bool {
         let Some(queue) = self.queues.find(request.queue) else { return false };
-        if self.faults.no_inline || request.buffer.len > self.queues[queue].max_inline {
+        if self.faults.no_inline || request.buffer.len > self.queues[queue].config.max_inline {
             return false;
         }
         // The CPU makes this copy, so the device's faults do not touch it.
@@ -53,7 +53,6 @@ impl Hca {
         let queue = self.queues.find(request.queue);
         let is_full = |index| self.queues[index].outstanding >= self.queues[index].depth;
         if self.send_credits == 0 || queue.is_some_and(is_full) {
-            self.counters.send_queue_full += 1;
             return false;
         }
         if let Some(queue) = queue {
@@ -147,12 +146,11 @@ impl Hca {
             destination_lid: path.lid,
             destination_qpn: request.remote_qpn,
             service_level: path.service_level,
-            pkey: port.pkey(queue.pkey_index),
-            qkey: if is_controlled { queue.qkey } else { request.remote_qkey },
+            pkey: port.pkey(queue.config.pkey_index),
+            qkey: if is_controlled { queue.config.qkey } else { request.remote_qkey },
             grh: path.is_global.then_some(Grh { source: port.info.gid, route: path.route }),
         };
         self.counters.tx_packets += 1;
-        self.counters.tx_bytes += payload.len() as u64;
         wire.carry(&envelope, payload, &mut self.counters);
         Ok(true)
     }

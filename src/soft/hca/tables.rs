@@ -1,7 +1,7 @@
 //! The adapter's posted sends, queue pairs and address handles.
 
+use ipoib_netstack::Qpn;
 use ipoib_netstack::adapter::{AddressHandle, Path, QueueConfig, SendRequest};
-use ipoib_netstack::{QKey, Qpn};
 
 use crate::soft::random::HashMap;
 
@@ -26,9 +26,8 @@ pub(super) enum QueueState {
 pub(super) struct Queue {
     pub(super) number: Qpn,
     pub(super) state: QueueState,
-    pub(super) pkey_index: u16,
-    pub(super) qkey: QKey,
-    pub(super) max_inline: u32,
+    pub(super) config: QueueConfig,
+    /// What was granted of `config.send_depth`.
     pub(super) depth: u32,
     /// Sends whose completions have not been polled.
     pub(super) outstanding: u32,
@@ -65,17 +64,9 @@ impl Queues {
         self.recent.map(|(_, index)| index)
     }
 
-    pub(super) fn open(&mut self, number: Qpn, config: &QueueConfig, depth: u32) {
-        let queue = Queue {
-            number,
-            state: QueueState::Ready,
-            pkey_index: config.pkey_index,
-            qkey: config.qkey,
-            max_inline: config.max_inline,
-            depth,
-            outstanding: 0,
-            attachments: 0,
-        };
+    pub(super) fn open(&mut self, number: Qpn, config: QueueConfig, depth: u32) {
+        let state = QueueState::Ready;
+        let queue = Queue { number, state, config, depth, outstanding: 0, attachments: 0 };
         let index = self.free.pop().unwrap_or(QueueIndex(self.slots.len() as u32));
         match self.slots.get_mut(index.0 as usize) {
             Some(slot) => *slot = queue,

@@ -11,7 +11,7 @@ use super::config::PortId;
 use super::subnet::{Fabric, Subnet};
 use crate::Error;
 use crate::soft::hca::forward::forward_to_hca;
-use crate::soft::hca::{Hca, is_ordinary, next_qpn};
+use crate::soft::hca::{Attributes, Hca, is_ordinary, next_qpn};
 
 /// An adapter on a [`Fabric`]. It reads sends and fills receives only in its `poll`.
 ///
@@ -28,8 +28,10 @@ impl LocalPort {
         self.id
     }
 
-    fn with_hca<T>(&self, action: impl FnOnce(&mut Hca) -> T) -> T {
-        action(&mut self.fabric.lock().client(self.id).hca)
+    fn with_hca<T>(&self, action: impl FnOnce(&mut Hca, &Attributes) -> T) -> T {
+        let mut subnet = self.fabric.lock();
+        let (hca, port) = subnet.adapter(self.id);
+        action(hca, port)
     }
 
     fn post(&self, post: impl FnOnce(&mut Hca) -> usize) -> usize {
@@ -56,30 +58,14 @@ fn unused_qpn(subnet: &mut Subnet, id: PortId, hint: Qpn) -> Qpn {
             number = Qpn::new(number.get() + step);
         }
     }
-    let mut number = next_qpn(port.last_qpn);
-    while !is_free(number) {
-        number = next_qpn(number);
-    }
-    port.last_qpn = number;
-    number
+    port.last_qpn = next_qpn(port.last_qpn, is_free);
+    port.last_qpn
 }
 
 // SAFETY: the regions are disjoint parts of a mapping that is released only in `drop`. The device
 // is this thread inside `poll`, where it touches only posted buffers, after checking their range.
 unsafe impl Adapter for LocalPort {
     forward_to_hca!();
-
-    fn port(&mut self) -> Result<PortInfo, Error> {
-        let mut subnet = self.fabric.lock();
-        let (hca, port) = subnet.adapter(self.id);
-        hca.port(port)
-    }
-
-    fn pkey(&mut self, index: u16) -> Result<PKey, Error> {
-        let mut subnet = self.fabric.lock();
-        let (hca, port) = subnet.adapter(self.id);
-        hca.pkey(port, index)
-    }
 
     fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error> {
         let mut subnet = self.fabric.lock();
@@ -97,7 +83,7 @@ unsafe impl Adapter for LocalPort {
     }
 
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize {
-        self.with_hca(|hca| hca.post_receive(requests))
+        self.fabric.lock().client(self.id).hca.post_receive(requests)
     }
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error> {
