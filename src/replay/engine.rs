@@ -4,60 +4,28 @@ use super::from_ethernet::FromEthernet;
 use super::from_infiniband::FromInfiniband;
 use super::offline_link::OfflineLink;
 use super::options::{Options, Side};
-use super::outcome::{Output, Sink};
+use super::outcome::Outcome;
+use super::output::{File, Output};
 use crate::capture::frame::{Frame, describe_link};
+use crate::capture::reassembly::Reassembly;
 use crate::capture::{LinkType, Reader, Record, Skip};
 use crate::{Error, ErrorKind};
 
-/// Puts records into one side of the link.
-enum Feeder {
-    Ethernet(Box<FromEthernet>),
-    Infiniband(Box<FromInfiniband>),
-}
-
-impl Feeder {
-    /// Brings up a link for the side that the summary names.
-    fn start(options: &Options, out: &mut Output<impl Sink>) -> Result<Self, Error> {
-        let from = out.summary.from;
-        let offline = OfflineLink::new(options, from)?;
-        out.sink.begin(from);
-        Ok(match from {
-            Side::Ethernet => Self::Ethernet(Box::new(FromEthernet::new(offline))),
-            Side::Infiniband => Self::Infiniband(Box::new(FromInfiniband::new(offline))),
-        })
-    }
-
-    fn feed(
-        &mut self,
-        record: &Record,
-        frame: Frame,
-        out: &mut Output<impl Sink>,
-    ) -> Result<(), Skip> {
-        match (self, frame) {
-            (Self::Ethernet(feeder), Frame::Ethernet(frame)) => feeder.frame(record, frame, out),
-            (Self::Ethernet(feeder), Frame::BareEthernet(bare)) => feeder.bare(record, bare, out),
-            (Self::Infiniband(feeder), Frame::Infiniband(bytes)) => {
-                feeder.packet(record, bytes, out)
-            }
-            (Self::Infiniband(feeder), Frame::BareIpoib(bare)) => feeder.bare(record, bare, out),
-            _ => Err(Skip::OtherDirection),
-        }
-    }
-}
-
 /// Replays every record. Unless the options choose the side, the first usable record does.
-pub(super) fn run<S: Sink>(
+pub(super) fn run(
     mut reader: Reader,
     options: &Options,
-    sink: S,
-) -> Result<Output<S>, Error> {
+    file: Option<File>,
+) -> Result<Outcome, Error> {
     options.check()?;
     let usual_side = reader.only_link_type().map_or(Ok(Side::Ethernet), usual_side)?;
-    let mut out = Output::new(sink, options.from.unwrap_or(usual_side));
+    let mut out = Output::new(file, options.from.unwrap_or(usual_side));
     let (mut feeder, mut first_unknown) = (None, None);
     while let Some(mut record) = reader.next_record()? {
+        let frame = Frame::decode(&mut record);
         out.summary.read += 1;
-        let result = match (Frame::decode(&mut record), &mut feeder) {
+        out.time = record.time;
+        let result = match (frame, &mut feeder) {
             (Ok(frame), None) => {
                 let side = if frame.is_infiniband() { Side::Infiniband } else { Side::Ethernet };
                 out.summary.from = options.from.unwrap_or(side);
@@ -72,18 +40,52 @@ pub(super) fn run<S: Sink>(
             }
             out.skip(reason, 1);
         }
-        out.sink.end_record(reader.may_wait())?;
+        out.flush(reader.may_wait())?;
     }
 
     match (feeder, first_unknown) {
-        (Some(Feeder::Infiniband(mut feeder)), _) => feeder.finish(&mut out),
+        (Some(Feeder::Infiniband(_, mut reassembly)), _) => {
+            reassembly.finish(|reason, records| out.skip(reason, records));
+        }
         (Some(Feeder::Ethernet(_)), _) => {}
         // Every record was of a link type that replay does not read.
         (None, Some(name)) if out.summary.skipped.len() == 1 => return Err(unknown_link(name)),
-        (None, _) => out.sink.begin(out.summary.from),
+        (None, _) => out.begin(),
     }
     out.summary.is_cut_off = reader.was_cut_off();
-    Ok(out)
+    out.finish()
+}
+
+/// Puts records into one side of the link.
+enum Feeder {
+    Ethernet(Box<FromEthernet>),
+    Infiniband(Box<FromInfiniband>, Reassembly),
+}
+
+impl Feeder {
+    /// Brings up a link for the side that the summary names.
+    fn start(options: &Options, out: &mut Output) -> Result<Self, Error> {
+        let offline = OfflineLink::new(options, out.summary.from)?;
+        out.begin();
+        Ok(match out.summary.from {
+            Side::Ethernet => Self::Ethernet(Box::new(FromEthernet::new(offline))),
+            Side::Infiniband => {
+                Self::Infiniband(Box::new(FromInfiniband::new(offline)), Reassembly::default())
+            }
+        })
+    }
+
+    fn feed(&mut self, record: &Record, frame: Frame, out: &mut Output) -> Result<(), Skip> {
+        match (self, frame) {
+            (Self::Ethernet(feeder), Frame::Ethernet(frame)) => feeder.frame(record, frame, out),
+            (Self::Ethernet(feeder), Frame::BareEthernet(bare)) => feeder.bare(record, bare, out),
+            (Self::Infiniband(feeder, reassembly), Frame::Infiniband(bytes)) => {
+                feeder.packet(bytes, reassembly, out)
+            }
+            (Self::Infiniband(feeder, _), Frame::BareIpoib(bare)) => feeder.bare(bare, out),
+            _ => Err(Skip::OtherDirection),
+        }
+    }
 }
 
 /// The side to report for a capture with no usable record, going by its file header.

@@ -11,7 +11,7 @@ use ipoib_netstack::{DropReason, MacAddress, SendError};
 use super::addresses::PacketAddresses;
 use super::nodes::stand_in_for;
 use super::offline_link::OfflineLink;
-use super::outcome::{Output, Sink};
+use super::output::Output;
 use super::recent::{Recent, recent};
 use crate::capture::frame::Bare;
 use crate::capture::{Record, Skip, u16_at};
@@ -30,12 +30,7 @@ impl FromEthernet {
     }
 
     #[inline]
-    pub fn frame(
-        &mut self,
-        record: &Record,
-        frame: &[u8],
-        out: &mut Output<impl Sink>,
-    ) -> Result<(), Skip> {
+    pub fn frame(&mut self, record: &Record, frame: &[u8], out: &mut Output) -> Result<(), Skip> {
         // Linux's loopback interface has no addresses.
         if let Some((addresses, rest)) = frame.split_first_chunk::<12>()
             && *addresses == [0; 12]
@@ -46,12 +41,7 @@ impl FromEthernet {
         send(&mut self.offline, record, frame, out)
     }
 
-    pub fn bare(
-        &mut self,
-        record: &Record,
-        bare: Bare,
-        out: &mut Output<impl Sink>,
-    ) -> Result<(), Skip> {
+    pub fn bare(&mut self, record: &Record, bare: Bare, out: &mut Output) -> Result<(), Skip> {
         let mut inner = bare;
         if bare.ether_type == EtherType::VLAN_TAGGED_FRAME {
             (inner.ether_type, inner.packet) =
@@ -88,7 +78,7 @@ fn send(
     offline: &mut OfflineLink,
     record: &Record,
     frame: &[u8],
-    out: &mut Output<impl Sink>,
+    out: &mut Output,
 ) -> Result<(), Skip> {
     if record.is_cut && states_no_length(frame) {
         return Err(Skip::TRUNCATED);
@@ -97,10 +87,7 @@ fn send(
     loop {
         let result = offline.link.send_offloaded(frame, &Offload::default(), &mut next_piece);
         let written = out.summary.written;
-        offline.take_sent(|envelope, payload| {
-            out.summary.written += 1;
-            out.sink.sent(record.time, envelope, payload);
-        });
+        offline.take_sent(|envelope, payload| out.sent(envelope, payload));
         match result {
             Err(SendError::Busy) if out.summary.written > written => {}
             Err(SendError::Dropped(reason)) => {

@@ -47,11 +47,7 @@ impl Nodes {
         Self { by_address: recent(), by_queue: recent(), by_ip: recent(), connected: recent() }
     }
 
-    pub fn of_packet(
-        &mut self,
-        packet: &Packet<'_>,
-        addresses: &PacketAddresses<LinkAddress>,
-    ) -> Ends {
+    pub fn of_packet(&mut self, packet: &Packet, addresses: &PacketAddresses<LinkAddress>) -> Ends {
         let envelope = &packet.envelope;
         let pkey = envelope.pkey.as_full_member();
         let is_datagram = packet.part == Part::Datagram;
@@ -75,12 +71,8 @@ impl Nodes {
     pub fn of_bare(&mut self, addresses: &PacketAddresses<LinkAddress>) -> Ends {
         let [sender, _] =
             [addresses.sender, addresses.other].map(|binding| Some(self.bind(binding?)));
-        let mut find = |ip| {
-            let node =
-                self.by_ip.get(&ip).copied().unwrap_or(Node { name: stand_in_for(ip), gid: None });
-            self.by_ip.put(ip, node);
-            node.name
-        };
+        let stand_in = |ip| Node { name: stand_in_for(ip), gid: None };
+        let mut find = |ip| self.by_ip.get_or_insert(ip, || stand_in(ip)).name;
         let source = sender.unwrap_or_else(|| find(addresses.source));
         Ends { source, destination: addresses.destination.map(find) }
     }
@@ -125,8 +117,8 @@ impl Nodes {
             }),
         };
         self.by_queue.put((port, qpn), node);
-        if qpn != UNKNOWN_QPN && self.connected.get(&port).is_none() {
-            self.connected.put(port, qpn);
+        if qpn != UNKNOWN_QPN {
+            self.connected.get_or_insert(port, || qpn);
         }
         node.name
     }
@@ -145,12 +137,9 @@ impl Nodes {
     /// The node with this link address. If it is new and `earlier` has a stand-in name, it keeps that.
     fn identify(&mut self, address: LinkAddress, earlier: Option<Node>) -> Node {
         let LinkAddress { qpn, gid, .. } = address;
-        let name = self.by_address.get(&(qpn, gid)).copied().unwrap_or_else(|| {
-            let stand_in = earlier.filter(|node| node.gid.is_none()).map(|node| node.name);
-            let name = stand_in.unwrap_or(LinkAddress::new(qpn, gid));
-            self.by_address.put((qpn, gid), name);
-            name
-        });
+        let stand_in = earlier.filter(|node| node.gid.is_none()).map(|node| node.name);
+        let name = stand_in.unwrap_or(LinkAddress::new(qpn, gid));
+        let name = *self.by_address.get_or_insert((qpn, gid), || name);
         Node { name, gid: Some(gid) }
     }
 }

@@ -6,7 +6,7 @@
 use ipoib_netstack::internal::wire::datagram::{Envelope, Grh};
 use ipoib_netstack::internal::{LinkExt, REASSEMBLED_MTU, check_config};
 use ipoib_netstack::{Config, DropReason, Gid, Guid, Lid, Link, PKey, Qpn};
-use smoltcp::time::Duration;
+use smoltcp::time::{Duration, Instant};
 
 use super::nodes::Ends;
 use super::options::{Options, Side};
@@ -27,6 +27,8 @@ const CACHED_TABLE_LEN: usize = 256;
 /// Each record leaves the pools before the next comes, so a few slots do, and stay in the cache.
 const SLOTS: usize = 8;
 const MAX_STARTUP_POLLS: usize = 10_000;
+/// The link ignores a time before its latest, so a poll at this one leaves its clock standing.
+const STILL: Instant = Instant::ZERO;
 
 pub(super) struct OfflineLink {
     pub link: Link<LocalPort>,
@@ -101,23 +103,17 @@ impl OfflineLink {
     #[inline]
     pub fn take_sent(&mut self, each: impl FnMut(&Envelope, &[u8])) {
         let requests = self.link.counters().sa_requests;
-        self.poll();
+        self.link.poll(STILL);
         if self.link.counters().sa_requests != requests {
             self.finish_requests();
         }
         self.fabric.take_held_sends(each);
     }
 
-    #[inline]
-    fn poll(&mut self) {
-        // The link ignores a time before its latest, so this leaves its clock standing.
-        self.link.poll(smoltcp::time::Instant::ZERO);
-    }
-
     #[cold]
     fn finish_requests(&mut self) {
         while self.fabric.has_work(self.port) {
-            self.poll();
+            self.link.poll(STILL);
         }
         // The fabric would keep every request and every group for ever.
         self.fabric.take_sa_requests();
@@ -130,12 +126,19 @@ impl OfflineLink {
         }
     }
 
-    /// Hands the port a datagram. A key that no tag is mapped to is the untagged partition's.
+    /// Hands the port a datagram, and lends `deliver` the frame that the link makes of it. A key
+    /// that no tag is mapped to is the untagged partition's.
     ///
     /// The source's name goes into the GRH, from which the link derives its MAC. The destination is
     /// opened as a station of the link, so that the packet has a queue pair to arrive on.
     #[inline]
-    pub fn inject(&mut self, pkey: Option<PKey>, ends: &Ends, payload: &[u8]) -> Result<(), Skip> {
+    pub fn receive(
+        &mut self,
+        pkey: Option<PKey>,
+        ends: &Ends,
+        payload: &[u8],
+        deliver: impl FnOnce(&[u8]),
+    ) -> Result<(), Skip> {
         let tagged = self.partitions[1..].iter().find(|other| Some(other.broadcast.pkey) == pkey);
         let JoinedPartition { vlan, broadcast: mut envelope } =
             *tagged.unwrap_or(&self.partitions[0]);
@@ -147,13 +150,7 @@ impl OfflineLink {
             (envelope.destination_lid, grh.route.gid) = (PORT_LID, PORT_GID);
         }
         self.fabric.inject(self.port, &envelope, payload);
-        Ok(())
-    }
-
-    /// Lends the frame that the link makes of the datagram just injected.
-    #[inline]
-    pub fn receive(&mut self, deliver: impl FnOnce(&[u8])) -> Result<(), Skip> {
-        self.link.poll_arrivals(smoltcp::time::Instant::ZERO)?;
+        self.link.poll_arrivals(STILL)?;
         Ok(self.link.receive(deliver).ok_or(DropReason::ReceiveError)?)
     }
 }

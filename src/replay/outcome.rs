@@ -1,14 +1,11 @@
-//! What a replay gives back, and how it is gathered while the replay runs.
+//! What a replay gives back.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ipoib_netstack::internal::wire::datagram::Envelope;
 use ipoib_netstack::{Gid, PKey, Qpn};
 
 use super::options::Side;
-use crate::Error;
-use crate::capture::Skip;
 
 /// What became of a capture's records: `read` is `converted` plus all that are `skipped`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +25,13 @@ pub struct Summary {
     pub unmapped_vlans: BTreeSet<u16>,
     /// Whether the capture ends in the middle of a record.
     pub is_cut_off: bool,
+}
+
+impl Summary {
+    pub(super) fn new(from: Side) -> Self {
+        let (skipped, unmapped_vlans) = Default::default();
+        Self { from, read: 0, converted: 0, written: 0, skipped, unmapped_vlans, is_cut_off: false }
+    }
 }
 
 /// A datagram that the link sent to the fabric.
@@ -68,62 +72,4 @@ pub struct Outcome {
     pub delivered: Vec<Delivered>,
     /// The counts.
     pub summary: Summary,
-}
-
-/// Takes the packets that come out of the link.
-pub(super) trait Sink {
-    /// Called once, before any packet, with the side on which the capture enters the link.
-    fn begin(&mut self, _from: Side) {}
-
-    fn sent(&mut self, time: Duration, envelope: &Envelope, payload: &[u8]);
-
-    fn delivered(&mut self, time: Duration, frame: &[u8]);
-
-    /// Called after each record. `may_wait` says that reading the next one could block.
-    fn end_record(&mut self, _may_wait: bool) -> Result<(), Error> {
-        Ok(())
-    }
-}
-
-/// Keeps every packet in memory, for an [`Outcome`].
-impl Sink for (Vec<Sent>, Vec<Delivered>) {
-    fn sent(&mut self, time: Duration, envelope: &Envelope, payload: &[u8]) {
-        self.0.push(Sent {
-            time,
-            pkey: envelope.pkey,
-            source: envelope.source_qpn,
-            destination: envelope.destination_qpn,
-            group: envelope.grh.map(|grh| grh.route.gid).filter(|gid| gid.is_multicast()),
-            payload: payload.to_vec(),
-        });
-    }
-
-    fn delivered(&mut self, time: Duration, frame: &[u8]) {
-        self.1.push(Delivered { time, bytes: frame.to_vec() });
-    }
-}
-
-/// Where a running replay puts its packets and its counts.
-pub(super) struct Output<S> {
-    pub sink: S,
-    pub summary: Summary,
-}
-
-impl<S> Output<S> {
-    pub fn new(sink: S, from: Side) -> Self {
-        let summary = Summary {
-            from,
-            read: 0,
-            converted: 0,
-            written: 0,
-            skipped: BTreeMap::new(),
-            unmapped_vlans: BTreeSet::new(),
-            is_cut_off: false,
-        };
-        Self { sink, summary }
-    }
-
-    pub fn skip(&mut self, reason: Skip, records: u64) {
-        *self.summary.skipped.entry(reason.name()).or_default() += records;
-    }
 }
