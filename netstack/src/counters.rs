@@ -75,7 +75,7 @@ macro_rules! counters {
         #[non_exhaustive]
         pub struct Counters {
             $(#[doc = $meaning] pub $field: u64,)*
-            drops: Drops,
+            drops: [u64; DropReason::ALL.len()],
         }
 
         impl Counters {
@@ -103,24 +103,15 @@ counters! {
     peers_forgotten "Peers that made room for others.",
 }
 
-#[derive(Clone, Debug)]
-struct Drops([u64; DropReason::ALL.len()]);
-
-impl Default for Drops {
-    fn default() -> Self {
-        Self([0; DropReason::ALL.len()])
-    }
-}
-
 impl Counters {
     /// How many packets were dropped for one reason.
     pub fn dropped(&self, reason: DropReason) -> u64 {
-        self.drops.0[reason as usize]
+        self.drops[reason as usize]
     }
 
     /// Every reason with its count, zeros included.
     pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> {
-        DropReason::ALL.iter().copied().zip(self.drops.0)
+        DropReason::ALL.iter().copied().zip(self.drops)
     }
 
     pub(crate) fn count_drop(&mut self, reason: DropReason) -> DropReason {
@@ -129,6 +120,6 @@ impl Counters {
     }
 
     pub(crate) fn count_drops(&mut self, reason: DropReason, count: usize) {
-        self.drops.0[reason as usize] += count as u64;
+        self.drops[reason as usize] += count as u64;
     }
 }

@@ -15,6 +15,8 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const WINDOW_LEN: usize = 256 << 10;
 
 pub(super) struct Input<'s> {
+    /// The byte order of the file's fields, which in pcapng each section sets anew.
+    pub is_big_endian: bool,
     source: Box<dyn Read + 's>,
     window: Vec<u8>,
     start: usize,
@@ -34,7 +36,8 @@ impl<'s> Input<'s> {
             source = Box::new(MultiGzDecoder::new(source));
         }
         let window = vec![0; WINDOW_LEN];
-        Ok(Self { source, window, start: 0, end: 0, offset: 0, lacks_gzip_trailer: false })
+        let (is_big_endian, lacks_gzip_trailer) = (false, false);
+        Ok(Self { is_big_endian, source, window, start: 0, end: 0, offset: 0, lacks_gzip_trailer })
     }
 
     /// Makes `len` bytes available, and returns false if the stream ends first.
@@ -69,9 +72,14 @@ impl<'s> Input<'s> {
     }
 
     /// The 32-bit field that starts `at` bytes into what `fill` has made available.
-    pub fn peek_u32(&self, at: usize, is_big_endian: bool) -> u32 {
+    pub fn peek_u32(&self, at: usize) -> u32 {
         let bytes = std::array::from_fn(|index| self.window[self.start + at + index]);
-        if is_big_endian { u32::from_be_bytes(bytes) } else { u32::from_le_bytes(bytes) }
+        if self.is_big_endian { u32::from_be_bytes(bytes) } else { u32::from_le_bytes(bytes) }
+    }
+
+    /// The first of two 16-bit fields there.
+    pub fn peek_u16(&self, at: usize) -> u16 {
+        (self.peek_u32(at) >> if self.is_big_endian { 16 } else { 0 }) as u16
     }
 
     /// Consumes bytes that `fill` has made available.

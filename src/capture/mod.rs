@@ -23,4 +23,4 @@ pub use record::{LinkType, MAX_RECORD_LEN, Record};
 #[cfg(feature = "cli")]
 pub use recorder::{Recorded, Recorder};
 pub use skip::Skip;
-pub use writer::{Precision, Writer};
+pub use writer::Writer;

@@ -40,14 +40,15 @@ struct CaptureInterface {
 impl CaptureInterface {
     /// Reads the available block of `len` bytes. Options are taken one by one, because a list of
     /// them could need eight times the block's memory.
-    fn parse(input: &Input, len: usize, is_big_endian: bool) -> Option<Self> {
+    fn parse(input: &Input, len: usize) -> Option<Self> {
         let mut options = input.available().get(16..len - 4)?;
         let mut interface = Self {
-            link_type: LinkType(first_half(input.peek_u32(8, is_big_endian), is_big_endian)),
-            snap_len: input.peek_u32(12, is_big_endian),
+            link_type: LinkType(input.peek_u16(8)),
+            snap_len: input.peek_u32(12),
             ticks_per_second: 1_000_000,
             offset_seconds: 0,
         };
+        let is_big_endian = input.is_big_endian;
         let parse = if is_big_endian { parse_option_be } else { parse_option_le::<PcapError<_>> };
         let integer = if is_big_endian { i64::from_be_bytes } else { i64::from_le_bytes };
         while !options.is_empty() {
@@ -79,7 +80,6 @@ impl CaptureInterface {
 /// What is known of the section being read.
 #[derive(Default)]
 pub(super) struct Section {
-    is_big_endian: bool,
     interfaces: Vec<CaptureInterface>,
     /// Given to simple packets, which have no time of their own.
     latest_time: Duration,
@@ -105,9 +105,8 @@ impl Section {
                     let fault = format!("describes one interface more than {MAX_INTERFACES}");
                     return Err(damaged(offset, &fault));
                 }
-                let interface = CaptureInterface::parse(input, len, self.is_big_endian);
                 let invalid = || damaged(offset, "is not a valid interface description");
-                self.interfaces.push(interface.ok_or_else(invalid)?);
+                self.interfaces.push(CaptureInterface::parse(input, len).ok_or_else(invalid)?);
             }
             input.take(len);
         }
@@ -122,13 +121,13 @@ impl Section {
         let (start, offset) = (input.available(), input.offset());
         if start.starts_with(&MAGIC) {
             self.interfaces.clear();
-            self.is_big_endian = match start[8..12] {
+            input.is_big_endian = match start[8..12] {
                 [0x1a, 0x2b, 0x3c, 0x4d] => true,
                 [0x4d, 0x3c, 0x2b, 0x1a] => false,
                 _ => return Err(damaged(offset, "is not a valid pcapng section header")),
             };
         }
-        let [kind, claimed] = [0, 4].map(|at| input.peek_u32(at, self.is_big_endian));
+        let [kind, claimed] = [0, 4].map(|at| input.peek_u32(at));
         let limit = if is_packet(kind) { MAX_RECORD_LEN } else { MAX_OTHER_BLOCK_LEN };
         let len = checked_len(claimed, limit, offset)?;
         if len < FRAMING_LEN || !len.is_multiple_of(4) {
@@ -137,7 +136,7 @@ impl Section {
         if !input.fill(len)? {
             return Ok(None);
         }
-        if input.peek_u32(len - 4, self.is_big_endian) != claimed {
+        if input.peek_u32(len - 4) != claimed {
             return Err(damaged(offset, "ends with another length than it starts with"));
         }
         Ok(Some((kind, len)))
@@ -151,17 +150,17 @@ impl Section {
         len: usize,
     ) -> Result<Record<'a>, &'static str> {
         const TOO_LONG: &str = "claims a packet longer than its block";
-        let index = match (kind, input.peek_u32(8, self.is_big_endian)) {
-            (SPB_MAGIC, _) if len >= 16 => 0,
-            (EPB_MAGIC, index) if len >= 32 => index as usize,
-            (OBSOLETE_PACKET, word) if len >= 32 => first_half(word, self.is_big_endian).into(),
+        let index = match kind {
+            SPB_MAGIC if len >= 16 => 0,
+            EPB_MAGIC if len >= 32 => input.peek_u32(8) as usize,
+            OBSOLETE_PACKET if len >= 32 => input.peek_u16(8).into(),
             _ => return Err("is too short for a packet block"),
         };
         let interface = self.interfaces.get(index).ok_or("names an undescribed interface")?;
-        let (block, order) = (input.take(len), usize::from(self.is_big_endian));
+        let (order, block) = (usize::from(input.is_big_endian), input.take(len));
         if kind == OBSOLETE_PACKET {
             // Past the interface's number it is laid out as an enhanced one, so it is read as such.
-            block[if self.is_big_endian { 3 } else { 0 }] = EPB_MAGIC as u8;
+            block[[0, 3][order]] = EPB_MAGIC as u8;
         }
         let (data, len, original_len) = if kind == SPB_MAGIC {
             let parse = [parse_simplepacketblock_le, parse_simplepacketblock_be][order];
@@ -183,9 +182,4 @@ impl Section {
 
 fn is_packet(kind: u32) -> bool {
     matches!(kind, OBSOLETE_PACKET | SPB_MAGIC | EPB_MAGIC)
-}
-
-/// The first of two 16-bit fields that were read as one word.
-fn first_half(word: u32, is_big_endian: bool) -> u16 {
-    (if is_big_endian { word >> 16 } else { word }) as u16
 }

@@ -3,13 +3,13 @@
 use std::io::Read;
 use std::time::Duration;
 
-use pcap_parser::{PcapHeader, parse_pcap_frame, parse_pcap_frame_be, parse_pcap_header};
+use pcap_file::pcap::PcapTsResolution::{self, MicroSecond, NanoSecond};
+use pcap_parser::{parse_pcap_frame, parse_pcap_frame_be, parse_pcap_header};
 
 use super::errors::{checked_len, damaged, not_a_capture};
 use super::input::Input;
 use super::pcapng::{self, Section};
 use super::record::{LinkType, MAX_RECORD_LEN, Record};
-use super::writer::Precision;
 use crate::Error;
 
 const FILE_HEADER_LEN: usize = 24;
@@ -18,7 +18,7 @@ const RECORD_HEADER_LEN: usize = 16;
 const CAPTURED_LEN_AT: usize = 8;
 
 enum Container {
-    Pcap(PcapHeader, LinkType),
+    Pcap(LinkType, PcapTsResolution),
     Pcapng(Section),
 }
 
@@ -36,9 +36,10 @@ impl<'s> Reader<'s> {
         let container = match parse_pcap_header(start) {
             Ok((_, header)) if !header.is_modified_format() => {
                 input.take(FILE_HEADER_LEN);
+                input.is_big_endian = header.is_bigendian();
+                let unit = if header.is_nanosecond_precision() { NanoSecond } else { MicroSecond };
                 // The field's upper half only says whether frames keep their check sequence.
-                let link_type = LinkType(header.network.0 as u16);
-                Container::Pcap(header, link_type)
+                Container::Pcap(LinkType(header.network.0 as u16), unit)
             }
             _ if is_whole && start.starts_with(&pcapng::MAGIC) => {
                 Container::Pcapng(Section::open(&mut input)?)
@@ -52,49 +53,41 @@ impl<'s> Reader<'s> {
     #[inline]
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, Error> {
         let input = &mut self.input;
-        let (header, link_type) = match &mut self.container {
-            Container::Pcap(header, link_type) => (header, *link_type),
+        let (link_type, unit) = match &mut self.container {
+            Container::Pcap(link_type, unit) => (*link_type, *unit),
             Container::Pcapng(section) => return section.next_record(input),
         };
         if !input.fill(RECORD_HEADER_LEN)? {
             return Ok(None);
         }
-        let (offset, is_big_endian) = (input.offset(), header.is_bigendian());
-        let claimed = input.peek_u32(CAPTURED_LEN_AT, is_big_endian);
+        let (offset, claimed) = (input.offset(), input.peek_u32(CAPTURED_LEN_AT));
         let len = RECORD_HEADER_LEN + checked_len(claimed, MAX_RECORD_LEN, offset)?;
         if !input.fill(len)? {
             return Ok(None);
         }
-        let parse = if is_big_endian { parse_pcap_frame_be } else { parse_pcap_frame };
+        let parse = if input.is_big_endian { parse_pcap_frame_be } else { parse_pcap_frame };
         let (_, frame) = parse(input.take(len)).map_err(|_| damaged(offset, "is not valid"))?;
-        let nanos_per_tick = if header.is_nanosecond_precision() { 1 } else { 1000 };
+        let nanos_per_tick = if unit == NanoSecond { 1 } else { 1000 };
         let fraction = Duration::from_nanos(u64::from(frame.ts_usec) * nanos_per_tick);
         let time = Duration::from_secs(frame.ts_sec.into()) + fraction;
-        Ok(Some(Record {
-            time,
-            link_type,
-            bytes: frame.data,
-            is_cut: frame.caplen < frame.origlen,
-        }))
+        let is_cut = frame.caplen < frame.origlen;
+        Ok(Some(Record { time, link_type, bytes: frame.data, is_cut }))
     }
 
     /// The link type of every record, which only a pcap file has.
     pub fn only_link_type(&self) -> Option<LinkType> {
         match self.container {
-            Container::Pcap(_, link_type) => Some(link_type),
+            Container::Pcap(link_type, _) => Some(link_type),
             Container::Pcapng(_) => None,
         }
     }
 
     /// The precision that loses nothing of any record's time.
-    pub fn precision(&self) -> Precision {
-        match &self.container {
+    pub fn precision(&self) -> PcapTsResolution {
+        match self.container {
             // An ERF record carries a finer time of its own.
-            Container::Pcap(_, LinkType::ERF) | Container::Pcapng(_) => Precision::Nanoseconds,
-            Container::Pcap(header, _) if header.is_nanosecond_precision() => {
-                Precision::Nanoseconds
-            }
-            Container::Pcap(..) => Precision::Microseconds,
+            Container::Pcap(LinkType::ERF, _) | Container::Pcapng(_) => NanoSecond,
+            Container::Pcap(_, unit) => unit,
         }
     }
 

@@ -11,14 +11,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 use ipoib_netstack::Mtu;
 use ipoib_netstack::internal::wire::datagram::Envelope;
+use pcap_file::pcap::PcapTsResolution;
 
 use super::record::LinkType;
-use super::writer::{Precision, Writer};
+use super::writer::Writer;
 use crate::{Error, ErrorKind};
 
 const BUFFERS: usize = 2048;
@@ -51,8 +52,6 @@ enum Job {
 pub struct Recorder {
     jobs: Sender<Job>,
     free: Receiver<Vec<u8>>,
-    /// Disconnects when the writer thread ends.
-    ended: Receiver<()>,
     counts: Arc<Counts>,
 }
 
@@ -71,30 +70,23 @@ impl Recorder {
 
     /// Starts the writer thread, which inherits the caller's signal mask and credentials.
     pub fn start(output: File) -> Result<Self, Error> {
-        Self::spawn(output).map_err(|error| {
-            let cause = format!("cannot start the thread that writes the capture: {error}");
-            Error::new(ErrorKind::Exhausted, cause, "raise the process's limit on tasks")
-        })
-    }
-
-    fn spawn(output: File) -> io::Result<Self> {
-        let mut writer = Writer::new(output, Precision::Microseconds);
+        let mut writer = Writer::new(output, PcapTsResolution::MicroSecond);
         writer.add_file_header(LinkType::ERF);
         // One place more than there are buffers, so that no send ever finds a channel full.
         let (jobs, queued) = bounded(BUFFERS + 1);
         let (recycle, free) = bounded(BUFFERS);
-        let (running, ended) = bounded::<()>(0);
         for _ in 0..BUFFERS {
             let _ = recycle.try_send(Vec::with_capacity(BUFFER_LEN));
         }
         let counts = Arc::new(Counts::default());
-        let mut state =
+        let state =
             WriterThread { writer, unflushed: 0, has_failed: false, counts: counts.clone() };
-        thread::Builder::new().name("capture".into()).spawn(move || {
-            state.run(&queued, &recycle);
-            drop(running);
+        let thread = thread::Builder::new().name("capture".into());
+        thread.spawn(move || state.run(&queued, &recycle)).map_err(|error| {
+            let cause = format!("cannot start the thread that writes the capture: {error}");
+            Error::new(ErrorKind::Exhausted, cause, "raise the process's limit on tasks")
         })?;
-        Ok(Self { jobs, free, ended, counts })
+        Ok(Self { jobs, free, counts })
     }
 
     /// What to give `Link::observe`. It never waits and never allocates.
@@ -137,7 +129,9 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         let _ = self.jobs.try_send(Job::Close);
-        let _ = self.ended.recv_timeout(CLOSING_TIME);
+        // The free buffers' channel disconnects when the writer thread has ended.
+        let deadline = Instant::now() + CLOSING_TIME;
+        while self.free.recv_deadline(deadline).is_ok() {}
     }
 }
 
@@ -159,7 +153,7 @@ struct WriterThread {
 }
 
 impl WriterThread {
-    fn run(&mut self, jobs: &Receiver<Job>, recycle: &Sender<Vec<u8>>) {
+    fn run(mut self, jobs: &Receiver<Job>, recycle: &Sender<Vec<u8>>) {
         self.flush();
         while let Ok(Job::Write { time, envelope, payload, missed_before }) = jobs.recv() {
             if self.has_failed {
@@ -188,8 +182,6 @@ impl WriterThread {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Instant;
-
     use ipoib_netstack::Qpn;
     use rustix::fs::{CWD, FileType, Mode, mknodat};
 

@@ -17,23 +17,16 @@ const SNAP_LEN: u32 = 262_144;
 const BATCH_LEN: usize = 128 << 10;
 const ERF_VARYING_LENGTH: u8 = 4;
 
-/// The unit of a pcap file's times.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Precision {
-    Microseconds,
-    Nanoseconds,
-}
-
 /// Collects records in memory. Only [`Writer::flush`] does I/O.
 pub struct Writer<W> {
     output: W,
     batch: Vec<u8>,
-    precision: Precision,
+    precision: PcapTsResolution,
     sequence: u32,
 }
 
 impl<W: Write> Writer<W> {
-    pub fn new(output: W, precision: Precision) -> Self {
+    pub fn new(output: W, precision: PcapTsResolution) -> Self {
         Self { output, batch: Vec::with_capacity(2 * BATCH_LEN), precision, sequence: 0 }
     }
 
@@ -43,10 +36,7 @@ impl<W: Write> Writer<W> {
             snaplen: SNAP_LEN,
             datalink: u32::from(link_type.0).into(),
             endianness: Endianness::Little,
-            ts_resolution: match self.precision {
-                Precision::Microseconds => PcapTsResolution::MicroSecond,
-                Precision::Nanoseconds => PcapTsResolution::NanoSecond,
-            },
+            ts_resolution: self.precision,
             ..PcapHeader::default()
         };
         header.write_to(&mut self.batch).expect("writing to a vector cannot fail");
@@ -101,8 +91,8 @@ impl<W: Write> Writer<W> {
 
     fn begin_record(&mut self, time: Duration, len: usize) {
         let fraction = match self.precision {
-            Precision::Microseconds => time.subsec_micros(),
-            Precision::Nanoseconds => time.subsec_nanos(),
+            PcapTsResolution::MicroSecond => time.subsec_micros(),
+            PcapTsResolution::NanoSecond => time.subsec_nanos(),
         };
         let fields = [seconds(time), fraction, len as u32, len as u32].map(u32::to_le_bytes);
         self.batch.extend_from_slice(fields.as_flattened());
