@@ -10,7 +10,6 @@ use super::errors;
 use crate::{Error, ErrorKind};
 
 const SYSFS: &str = "/sys/class/infiniband";
-const OR_SOFT: &str = "or use the device `soft` for the software fabric";
 
 /// The adapters that libibverbs can drive, by name. None on a kernel without RDMA.
 fn usable_devices() -> Vec<String> {
@@ -90,15 +89,17 @@ pub(super) fn umad_node(name: &str, port: u8) -> Option<PathBuf> {
     Some(Path::new("/dev/infiniband").join(node))
 }
 
+/// An error whose remedy ends by offering the software fabric.
+fn or_soft(kind: ErrorKind, cause: &str, remedy: &str) -> Error {
+    let remedy = format!("{remedy}, or use the device `soft` for the software fabric");
+    Error::new(kind, cause.to_owned(), remedy)
+}
+
 fn hidden_from_libibverbs(name: &str) -> Error {
-    Error::new(
-        ErrorKind::NotFound,
-        format!("the kernel has the adapter {name}, but libibverbs cannot use it"),
-        format!(
-            "run `modprobe ib_uverbs`, install ibverbs-providers, \
-             in Docker pass `--device /dev/infiniband`, {OR_SOFT}"
-        ),
-    )
+    let cause = format!("the kernel has the adapter {name}, but libibverbs cannot use it");
+    let remedy = "run `modprobe ib_uverbs`, install ibverbs-providers, \
+                  in Docker pass `--device /dev/infiniband`";
+    or_soft(ErrorKind::NotFound, &cause, remedy)
 }
 
 pub(super) fn first_active() -> Result<(String, Device, u8), Error> {
@@ -112,26 +113,19 @@ pub(super) fn first_active() -> Result<(String, Device, u8), Error> {
         }
     }
     if let Some(error) = first_failure {
-        let remedy = format!("{}, {OR_SOFT}", error.remedy());
-        return Err(Error::new(error.kind(), error.cause().to_owned(), remedy));
+        return Err(or_soft(error.kind(), error.cause(), error.remedy()));
     }
     if !names.is_empty() {
-        return Err(Error::new(
-            ErrorKind::NotFound,
-            format!("no InfiniBand port is active: found {}", describe_ports().join(", ")),
-            format!(
-                "check the cable and the subnet manager, \
-                 name a port as DEV[:PORT] to wait for it, {OR_SOFT}"
-            ),
-        ));
+        let cause = format!("no InfiniBand port is active: found {}", describe_ports().join(", "));
+        let remedy =
+            "check the cable and the subnet manager, name a port as DEV[:PORT] to wait for it";
+        return Err(or_soft(ErrorKind::NotFound, &cause, remedy));
     }
-    Err(entries(SYSFS).next().as_deref().map(hidden_from_libibverbs).unwrap_or_else(|| {
-        Error::new(
-            ErrorKind::NotFound,
-            "no InfiniBand port was found",
-            format!("load the adapter's driver (such as mlx5_ib), {OR_SOFT}"),
-        )
-    }))
+    if let Some(name) = entries(SYSFS).next() {
+        return Err(hidden_from_libibverbs(&name));
+    }
+    let remedy = "load the adapter's driver (such as mlx5_ib)";
+    Err(or_soft(ErrorKind::NotFound, "no InfiniBand port was found", remedy))
 }
 
 /// With no port given, the first active InfiniBand one, or else the first that could become so.
@@ -142,11 +136,11 @@ pub(super) fn named(name: &str, port: Option<u8>) -> Result<(Device, u8), Error>
             return Err(hidden_from_libibverbs(name));
         }
         let remedy = match names.is_empty() {
-            true => format!("this host has none: load the adapter's driver, {OR_SOFT}"),
-            false => format!("choose one of {}, {OR_SOFT}", names.join(", ")),
+            true => "this host has none: load the adapter's driver",
+            false => &format!("choose one of {}", names.join(", ")),
         };
         let cause = format!("there is no InfiniBand adapter called {name}");
-        return Err(Error::new(ErrorKind::NotFound, cause, remedy));
+        return Err(or_soft(ErrorKind::NotFound, &cause, remedy));
     }
 
     let device = open(name)?;
@@ -163,11 +157,10 @@ pub(super) fn named(name: &str, port: Option<u8>) -> Result<(Device, u8), Error>
         ));
     }
     if !query(&device, port)?.is_infiniband {
-        return Err(Error::new(
-            ErrorKind::InvalidInput,
-            format!("{name}:{port} is an Ethernet port (RoCE or iWARP), and those have no IPoIB"),
-            format!("use its Ethernet interface, switch the port to InfiniBand, {OR_SOFT}"),
-        ));
+        let cause =
+            format!("{name}:{port} is an Ethernet port (RoCE or iWARP), and those have no IPoIB");
+        let remedy = "use its Ethernet interface, switch the port to InfiniBand";
+        return Err(or_soft(ErrorKind::InvalidInput, &cause, remedy));
     }
     Ok((device, port))
 }

@@ -2,7 +2,7 @@
 //!
 //! Leases and neighbour caches hang on the derived addresses, so the derivations never change.
 
-use alloc::format;
+use alloc::{format, vec::Vec};
 use core::net::IpAddr;
 use core::{fmt, str::FromStr};
 
@@ -132,21 +132,13 @@ impl FromStr for MacAddress {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let mut pairs = text.trim().split([':', '-']);
-        let mut octets = [0; 6];
-        let filled = octets.iter_mut().try_for_each(|octet| {
-            let pair = pairs.next().filter(|pair| pair.len() == 2 && !pair.starts_with('+'))?;
-            *octet = u8::from_str_radix(pair, 16).ok()?;
-            Some(())
-        });
-        match (filled, pairs.next()) {
-            (Some(()), None) => Ok(Self(octets)),
-            _ => Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("`{text}` is not a MAC address"),
-                "expected six hex pairs, such as 02:00:5e:10:00:01",
-            )),
-        }
+        let is_pair = |pair: &str| pair.len() == 2 && !pair.starts_with('+');
+        let octet = |pair| u8::from_str_radix(pair, 16).ok().filter(|_| is_pair(pair));
+        let octets: Option<Vec<u8>> = text.trim().split([':', '-']).map(octet).collect();
+        octets.and_then(|octets| octets.try_into().ok()).map(Self).ok_or_else(|| {
+            let remedy = "expected six hex pairs, such as 02:00:5e:10:00:01";
+            Error::new(ErrorKind::InvalidInput, format!("`{text}` is not a MAC address"), remedy)
+        })
     }
 }
 

@@ -57,10 +57,8 @@ fn sizes<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
         harness.post_receives(1, GRH_LEN + len.next_multiple_of(4))?;
         let received = harness.round_trip(&route, &pattern(len, len))?.received;
         let names = (received.queue, received.source_qpn, received.source_lid);
-        require!(
-            names == (queue, queue, harness.port.lid),
-            "{queue} sent to itself, but {received:?}"
-        );
+        let is_right = names == (queue, queue, harness.port.lid);
+        require!(is_right, "{queue} sent to itself, but {received:?}");
     }
     Ok(())
 }
@@ -70,14 +68,22 @@ fn global_route<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcom
     let mut path = harness.own_path();
     (path.is_global, path.route.hop_limit) = (true, 1);
     let route = harness.route(queue, &path, queue)?;
+    round_trip_with_grh(harness, &route, &path, "the completion shows no GRH")
+}
+
+/// Sends along `path`, and checks the GRH that arrives. `missing` is the failure if none does.
+fn round_trip_with_grh<A: Adapter + Management>(
+    harness: &mut Harness<'_, A>,
+    route: &Endpoints,
+    path: &Path,
+    missing: &str,
+) -> Outcome {
     harness.fill_receives()?;
-    let datagram = harness.round_trip(&route, &pattern(100, 0))?;
-    require!(datagram.received.has_grh, "the completion shows no GRH");
+    let datagram = harness.round_trip(route, &pattern(100, 0))?;
+    require!(datagram.received.has_grh, "{missing}");
     let grh = Grh::parse(&datagram.grh);
-    require!(
-        (grh.source, grh.route.gid) == (harness.port.gid, harness.port.gid),
-        "the GRH is {grh:?}"
-    );
+    let is_right = (grh.source, grh.route.gid) == (harness.port.gid, path.route.gid);
+    require!(is_right, "the GRH is {grh:?}");
     Ok(())
 }
 
@@ -193,7 +199,7 @@ fn receive_error<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outco
     let route = harness.loopback()?;
     harness.post_receives(1, GRH_LEN + 64)?;
     harness.send(&route, &pattern(200, 0))?;
-    if !harness.anything_arrives()? {
+    if !harness.poll_until(|harness| !harness.arrived.is_empty())? {
         // As hfi1 and qib do. The buffer must then serve the next datagram.
         harness.round_trip(&route, b"short enough")?;
         return Err(Stop::Skipped("the adapter drops a datagram that exceeds its buffer"));
@@ -280,14 +286,7 @@ fn use_group<A: Adapter + Management>(harness: &mut Harness<'_, A>, group: &Path
     let route = harness.route(unicast.queue, group, Qpn::MULTICAST)?;
     harness.attach(route.queue, group)?;
     harness.adapter.restart_queue(route.queue)?;
-    harness.fill_receives()?;
-    let datagram = harness.round_trip(&route, &pattern(100, 0))?;
-    require!(datagram.received.has_grh, "multicast came without a GRH");
-    let grh = Grh::parse(&datagram.grh);
-    require!(
-        (grh.source, grh.route.gid) == (harness.port.gid, group.route.gid),
-        "the GRH is {grh:?}"
-    );
+    round_trip_with_grh(harness, &route, group, "multicast came without a GRH")?;
 
     harness.detach_all();
     harness.send_and_wait(&route, b"to a group that the queue has left")?;

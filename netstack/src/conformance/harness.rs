@@ -141,7 +141,7 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
         &self.regions
     }
 
-    pub fn open_queue(&mut self, pkey_index: u16, max_inline: u32) -> Result<Qpn, crate::Error> {
+    pub fn open_queue(&mut self, pkey_index: u16, max_inline: u32) -> Result<Qpn, Error> {
         let (qkey, send_depth, qpn_hint) = (QKEY, SEND_DEPTH, Qpn::default());
         let config = QueueConfig { pkey_index, qkey, send_depth, max_inline, qpn_hint };
         self.adapter.open_queue(&config).inspect(|&queue| self.queues.push(queue))
@@ -332,41 +332,27 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
         Ok(())
     }
 
-    /// Polls until `take` gives something, or patience runs out.
-    fn poll_until<T>(
-        &mut self,
-        mut take: impl FnMut(&mut Self) -> Option<T>,
-    ) -> Result<Option<T>, Stop> {
+    /// Polls until `is_done`, and returns false if patience runs out first.
+    pub fn poll_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<bool, Stop> {
         for _ in 0..PATIENCE {
-            if let Some(found) = take(self) {
-                return Ok(Some(found));
+            if is_done(self) {
+                return Ok(true);
             }
             if self.poll()? == 0 {
                 (self.wait)();
             }
         }
-        Ok(None)
-    }
-
-    fn await_one<T>(
-        &mut self,
-        what: &str,
-        take: impl FnMut(&mut Self) -> Option<T>,
-    ) -> Result<T, Stop> {
-        self.poll_until(take)?.ok_or_else(|| Stop::Failed(format!("{what} never came")))
-    }
-
-    /// Waits for a receive to complete, and leaves it to be taken.
-    pub fn anything_arrives(&mut self) -> Result<bool, Stop> {
-        Ok(self.poll_until(|harness| harness.arrived.front().map(drop))?.is_some())
+        Ok(is_done(self))
     }
 
     pub fn next_sent(&mut self) -> Result<Result<(), WorkError>, Stop> {
-        self.await_one("a send's completion", |harness| harness.sent.pop_front())
+        self.poll_until(|harness| !harness.sent.is_empty())?;
+        self.sent.pop_front().ok_or_else(|| never_came("a send's completion"))
     }
 
     pub fn next_arrived(&mut self) -> Result<Result<Datagram, WorkError>, Stop> {
-        self.await_one("a datagram", |harness| harness.arrived.pop_front())
+        self.poll_until(|harness| !harness.arrived.is_empty())?;
+        self.arrived.pop_front().ok_or_else(|| never_came("a datagram"))
     }
 
     /// Sends a datagram, and waits until it has left.
@@ -377,14 +363,10 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
 
     /// The next datagram, which must hold `payload`.
     pub fn expect(&mut self, payload: &[u8]) -> Result<Datagram, Stop> {
-        let arrived = self.next_arrived()?;
-        let datagram =
-            arrived.map_err(|error| Stop::Failed(format!("a receive failed: {error}")))?;
-        let (got, sent) = (datagram.payload.len(), payload.len());
-        require!(
-            datagram.payload == payload,
-            "{sent} bytes were due, and {got} other ones arrived"
-        );
+        let failed = |error| Stop::Failed(format!("a receive failed: {error}"));
+        let datagram = self.next_arrived()?.map_err(failed)?;
+        let (got, due) = (datagram.payload.len(), payload.len());
+        require!(datagram.payload == payload, "{due} bytes were due, and {got} other ones arrived");
         Ok(datagram)
     }
 
@@ -412,12 +394,14 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
             }
             (self.wait)();
         }
-        Err(Stop::Failed("the subnet administrator's answer never came".into()))
+        Err(never_came("the subnet administrator's answer"))
     }
 
     /// Takes everything down in the order that the contract asks for.
     pub fn finish(mut self) -> Result<(), Stop> {
-        self.await_one("a send's completion", |harness| harness.sending.is_empty().then_some(()))?;
+        if !self.poll_until(|harness| harness.sending.is_empty())? {
+            return Err(never_came("a send's completion"));
+        }
         self.poll()?;
         require!(self.arrived.is_empty(), "a receive completed that nothing was sent for");
         self.detach_all();
@@ -425,6 +409,10 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
         self.addresses.iter().for_each(|&address| self.adapter.destroy_address(address));
         Ok(())
     }
+}
+
+fn never_came(what: &str) -> Stop {
+    Stop::Failed(format!("{what} never came"))
 }
 
 fn not_posted(kind: &str, id: WorkId) -> Stop {
