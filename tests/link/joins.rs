@@ -58,7 +58,7 @@ fn case_15_a_missing_pkey_causes_no_sa_traffic() {
     assert_eq!(net.down_reason(0), DownReason::PKeyMissing(BLUE));
     assert!(net.fabric.take_sa_requests().is_empty());
     net.fabric.set_pkeys(net.id(0), &[PKey::DEFAULT, BLUE]);
-    net.settle();
+    net.poll_until_quiet();
     assert!(net.is_up(0));
 }
 
@@ -81,7 +81,7 @@ fn case_16_limited_members_reach_only_full_ones() {
     let mut envelope = Stranger::new(9, 9, 9).envelope(net.link(0).port().lid, net.address(0));
     envelope.pkey = BLUE;
     net.fabric.inject(net.id(0), &envelope, &limited.arp_request(ip(1), ip(0)));
-    net.settle();
+    net.poll_until_quiet();
     let mac = source(&net.delivered_one(0));
     assert!(!net.reaches(0, mac, 1));
     assert_eq!(net.dropped(0, DropReason::NoPath), 1);
@@ -95,7 +95,7 @@ fn each_state_of_the_port_has_its_reason() {
     let mut net = Net::of(2);
     let (peer, address) = (net.introduce(1, 0), net.address(0));
     net.fabric.set_cable(net.id(0), false);
-    net.settle();
+    net.poll_until_quiet();
     assert_eq!(net.down_reason(0), DownReason::PortDown);
     net.send(0, &arp_request(net.mac(0), ip(0), ip(1)));
     assert_eq!(net.dropped(0, DropReason::LinkDown), 1);

@@ -44,7 +44,7 @@ fn case_21_one_byte_more_gets_an_icmp_error() {
     {
         let frame = frame(peer, net.mac(0), &packet);
         assert_eq!(net.link(0).send(&frame), Err(SendError::Dropped(DropReason::TooBig)));
-        net.settle();
+        net.poll_until_quiet();
         let [error] = &net.made_up(0)[..] else { panic!("one error") };
         assert_eq!(destination(error), net.mac(0));
         assert_checksums(&error[14..]);
@@ -73,7 +73,7 @@ fn case_21_ipv4_without_df_is_fragmented_even_with_its_checksum_left_to_us() {
         [(frame(peer, net.mac(0), &packet), Offload::default()), (unfinished, offload)]
     {
         net.link(0).send_offloaded(&frame, &offload, &mut 0).unwrap();
-        net.settle();
+        net.poll_until_quiet();
         let [first, last] = &net.delivered(1)[..] else { panic!("two fragments") };
         assert_eq!((&first[20..22], &last[20..22]), (&[0x20, 0][..], &253u16.to_be_bytes()[..]));
         assert_eq!([&first[34..], &last[34..]].concat(), packet[20..]);
@@ -163,6 +163,6 @@ fn a_tap_is_held_back_well_before_a_large_pool_is_full() {
     let offer = |net: &mut Net| net.link(0).send_offloaded(&packet, &Offload::default(), &mut 0);
     assert_eq!((0..512).take_while(|_| offer(&mut net).is_ok()).count(), 128);
     assert_eq!(offer(&mut net), Err(SendError::Busy));
-    net.settle();
+    net.poll_until_quiet();
     assert_eq!((net.delivered(1).len(), offer(&mut net)), (128, Ok(())));
 }

@@ -129,7 +129,7 @@ impl Net {
     }
 
     /// Polls until every link would sleep, without moving the clock.
-    pub fn settle(&mut self) {
+    pub fn poll_until_quiet(&mut self) {
         for _ in 0..10_000 {
             let mut is_quiet = true;
             for Node { link, frames, .. } in &mut self.nodes {
@@ -154,11 +154,11 @@ impl Net {
     pub fn run(&mut self, time: Duration) -> usize {
         let end = self.fabric.now() + time;
         let mut wake_ups = 0;
-        self.settle();
+        self.poll_until_quiet();
         while self.fabric.now() < end {
             let deadlines = self.nodes.iter().filter_map(|node| node.link.deadline());
             self.fabric.advance(deadlines.fold(end, Ord::min) - self.fabric.now());
-            self.settle();
+            self.poll_until_quiet();
             wake_ups += 1;
         }
         wake_ups
@@ -167,14 +167,14 @@ impl Net {
     /// Offers a frame, whether or not it is dropped, and settles.
     pub fn send(&mut self, node: usize, frame: &[u8]) {
         assert_ne!(self.link(node).send(frame), Err(ipoib_netstack::SendError::Busy));
-        self.settle();
+        self.poll_until_quiet();
     }
 
     /// Hands a node a datagram from an interface that is not one of ours.
     pub fn inject(&mut self, node: usize, from: &Stranger, payload: &[u8]) {
         let envelope = from.envelope(self.nodes[node].link.port().lid, self.address(node));
         self.fabric.inject(self.id(node), &envelope, payload);
-        self.settle();
+        self.poll_until_quiet();
     }
 
     /// Takes what a node has delivered, less the link's own queries and probes.

@@ -92,7 +92,7 @@ fn the_first_error_is_reported_and_the_flushes_behind_it_are_counted() {
     for error in [WorkError::Protection, WorkError::Length] {
         net.fabric.set_faults(net.id(0), |faults| faults.fail_next_send = Some(error));
         (0..10).for_each(|_| net.link(0).send(&packet).unwrap());
-        net.settle();
+        net.poll_until_quiet();
         assert!(net.reaches(0, peer, 1));
     }
     let failure = net.link(0).first_failure().unwrap();
@@ -114,7 +114,7 @@ fn the_first_error_is_reported_and_the_flushes_behind_it_are_counted() {
 fn a_removed_adapter_ends_the_link() {
     let mut net = Net::of(1);
     net.fabric.remove_adapter(net.id(0));
-    net.settle();
+    net.poll_until_quiet();
     assert!(
         matches!(net.link(0).state(), LinkState::Failed(error) if error.kind() == ErrorKind::AdapterGone)
     );

@@ -151,7 +151,7 @@ proptest! {
                 let before = all_drops(&net, 0);
                 net.forget();
                 net.fabric.inject(net.id(0), &envelope, &payload);
-                net.settle();
+                net.poll_until_quiet();
                 prop_assert_eq!(net.nodes[0].frames.len() as u64 + all_drops(&net, 0) - before, 1);
             }
         }

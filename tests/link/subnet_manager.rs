@@ -122,7 +122,7 @@ fn a_reregister_causes_no_burst_however_many_peers_and_groups_there_are() {
     net.fabric.take_sa_requests();
     net.forget();
     net.fabric.restart_sm();
-    net.settle();
+    net.poll_until_quiet();
     send_to_each(&mut net, &macs);
     assert_eq!(net.wire().len(), 500, "the old paths carry traffic meanwhile");
     net.run(seconds(10));

@@ -3,7 +3,7 @@
 use core::fmt;
 use core::net::{IpAddr, Ipv6Addr};
 
-use super::{Guid, PKey, Qpn};
+use super::numbers::{Guid, PKey, Qpn};
 
 /// A global identifier: a subnet prefix and a port's GUID, or a multicast group.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -6,7 +6,8 @@ use alloc::{format, vec::Vec};
 use core::net::IpAddr;
 use core::{fmt, str::FromStr};
 
-use super::{Guid, Lid, LinkAddress, PKey, Qpn};
+use super::gid::LinkAddress;
+use super::numbers::{Guid, Lid, PKey, Qpn};
 use crate::{Error, ErrorKind};
 
 /// An Ethernet address.
