@@ -4,16 +4,15 @@
 use core::net::IpAddr;
 
 use super::arrival::Arrival;
+use super::dhcp;
 use crate::adapter::{Adapter, Received};
-use crate::dma::engine::PACKET;
 use crate::link::hosts::MEMBERSHIP;
 use crate::link::ids::PartitionId;
 use crate::link::parts::Parts;
 use crate::translate::ip::{self, IpPacket, Kind};
+use crate::translate::membership;
 use crate::translate::nd::{self, Message};
-use crate::translate::{dhcp, membership};
 use crate::wire::arp::{self, Arp};
-use crate::wire::ethernet::EthernetHeader;
 use crate::{DropReason, LinkAddress, MacAddress};
 
 #[inline]
@@ -32,7 +31,7 @@ pub fn ip(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<
     }
     match ip.kind {
         Kind::Discovery => discovery(parts, arrival, &ip)?,
-        Kind::Dhcp => dhcp(parts, arrival)?,
+        Kind::Dhcp => dhcp::convert(parts, arrival)?,
         // An old-style report makes our own listeners hold theirs back (RFC 2236 §3).
         Kind::Membership if membership::is_suppressing_report(arrival.bytes(parts)) => {
             let until = parts.cx.now + MEMBERSHIP;
@@ -78,16 +77,6 @@ fn discovery(
             address if address == own => own_mac,
             address => other_mac.filter(|_| address == other),
         })?;
-    Ok(())
-}
-
-/// Gives a DHCP message the hardware address that InfiniBand's form lacks (RFC 4390 §2).
-fn dhcp(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<(), DropReason> {
-    let EthernetHeader { source, destination, .. } = arrival.header;
-    let station = Some(destination).filter(|mac| !mac.is_multicast());
-    let context = dhcp::Arrival { partition: arrival.partition.0, source, station };
-    let buffer = &mut parts.cx.transport.receive_pool_mut().bytes_mut(arrival.slot)[PACKET..];
-    arrival.len = parts.dhcp.to_ethernet(buffer, arrival.len, &context)?;
     Ok(())
 }
 

@@ -4,6 +4,7 @@
 
 mod arrival;
 mod convert;
+mod dhcp;
 
 use self::arrival::Arrival;
 pub use self::convert::mac_for;

@@ -3,27 +3,19 @@
 
 use core::net::IpAddr;
 
-use super::departure::{Origin, Packet};
+use super::departure::{Audience, Origin, Packet};
+use super::dhcp;
 use crate::adapter::Adapter;
 use crate::link::hosts::LAST_CALL;
 use crate::link::ids::{PartitionId, StationId};
 use crate::link::messages;
 use crate::link::parts::Parts;
+use crate::translate::icmp;
 use crate::translate::ip::{IpPacket, Kind};
 use crate::translate::membership::{self, Change};
 use crate::translate::nd::{self, Message};
-use crate::translate::{dhcp, icmp};
 use crate::wire::arp::{self, Arp};
 use crate::{DropReason, Gid, LinkAddress, MacAddress, Qpn};
-
-/// Who on the fabric gets a packet.
-#[derive(Clone, Copy)]
-pub enum Audience {
-    Broadcast,
-    Group(IpAddr),
-    /// Whoever has the frame's destination MAC.
-    Unicast,
-}
 
 #[inline]
 pub fn ip(
@@ -41,7 +33,7 @@ pub fn ip(
     let instead = match ip.kind {
         Kind::Plain => None,
         Kind::Discovery => discovery(parts, origin, packet, ip)?,
-        Kind::Dhcp => dhcp(parts, origin, packet)?,
+        Kind::Dhcp => dhcp::convert(parts, origin, packet)?,
         Kind::Membership => {
             membership(parts, origin.partition, packet);
             None
@@ -111,27 +103,6 @@ fn discovery(
     }
     let group = Audience::Group(icmp::solicited_node(sought).into());
     Ok(origin.is_for_unknown_mac(parts).then_some(group))
-}
-
-/// Moves the hardware address into a client identifier (RFC 4390 §2).
-/// Returns the audience, if it is not the usual one.
-fn dhcp(
-    parts: &mut Parts<impl Adapter>,
-    origin: &Origin,
-    packet: &mut Packet,
-) -> Result<Option<Audience>, DropReason> {
-    let (_, mac) = parts.hosts.identity(origin.station);
-    let sender = dhcp::Sender {
-        partition: origin.partition.0,
-        mac,
-        is_first_station: mac == parts.hosts.mac(),
-        guid: parts.cx.transport.port().gid.guid(),
-    };
-    let buffer = &mut parts.cx.transport.send_pool_mut().bytes_mut(&packet.slot)[packet.start..];
-    let rewritten = parts.dhcp.to_infiniband(buffer, packet.len, &sender)?;
-    packet.len = rewritten.len;
-    // A server on our side replies to the MAC that we made up for the client, which no peer has.
-    Ok((rewritten.broadcast || origin.is_for_unknown_mac(parts)).then_some(Audience::Broadcast))
 }
 
 /// Follows an IGMP or MLD report.

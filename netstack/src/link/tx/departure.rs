@@ -1,5 +1,6 @@
 //! A packet on its way from being a frame, and what its Ethernet header said.
 
+use core::net::IpAddr;
 use core::ops::Range;
 
 use crate::adapter::Adapter;
@@ -45,6 +46,15 @@ impl Origin {
             && parts.fabric.peers().find(partition, destination).is_none()
             && parts.hosts.find(partition, destination).is_none()
     }
+}
+
+/// Who on the fabric gets a packet.
+#[derive(Clone, Copy)]
+pub enum Audience {
+    Broadcast,
+    Group(IpAddr),
+    /// Whoever has the frame's destination MAC.
+    Unicast,
 }
 
 /// An ARP or IP packet in a send slot.

@@ -4,6 +4,7 @@
 
 mod convert;
 mod departure;
+mod dhcp;
 mod error;
 mod oversize;
 mod packet;

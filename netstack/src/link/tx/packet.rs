@@ -2,8 +2,8 @@
 
 use core::net::IpAddr;
 
-use super::convert::{self, Audience};
-use super::departure::{Origin, Packet};
+use super::convert;
+use super::departure::{Audience, Origin, Packet};
 use crate::adapter::Adapter;
 use crate::dma::engine::PACKET;
 use crate::link::fabric::{Datagram, Recipient};
