@@ -35,7 +35,7 @@
 //!
 //! | Feature | Gives | Needs |
 //! |---|---|---|
-//! | `verbs` | Real adapters | libibverbs and libibumad; cmake and libclang to build |
+//! | `verbs` | Real adapters | libibverbs; cmake and libclang to build |
 //! | `replay` | The module `replay`, which runs capture files through a link | Crates that read them |
 //! | `cli` | The `ipoib` binary, which is `run_command_line`; `replay` | Crates that a library has no use for |
 //!

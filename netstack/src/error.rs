@@ -21,6 +21,8 @@ pub enum ErrorKind {
     AdapterGone,
     /// Anything else.
     Other,
+    /// The port cannot be used yet, as a virtual function without a GUID. Trying again later may work.
+    NotReady,
 }
 
 /// A failure, with what to do about it.

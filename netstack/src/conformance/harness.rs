@@ -377,6 +377,7 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
 
     /// Asks the subnet administrator, again if need be, until it answers.
     pub fn ask(&mut self, method: Method, mask: u64, record: Record) -> Result<Mad, Stop> {
+        require!(self.port.sm_lid.is_unicast(), "the port has no subnet manager");
         let mut bytes = [0; MAD_LEN];
         for pause in 0..PATIENCE {
             if pause % (PATIENCE / 4) == 0 {

@@ -127,6 +127,9 @@ impl DownReason {
                 "lower `mtu=` or `rate=` for the partition in partitions.conf, or mend the port's link"
             }
             Self::JoinRefused { .. } => "see the subnet manager's log for this port's join",
+            Self::SlotsTooSmall(mtu) if *mtu > Mtu::BYTES_4096 => {
+                "lower the group's MTU to 4096 or less in the Omni-Path fabric manager's configuration"
+            }
             Self::SlotsTooSmall(_) => "raise the link's max_mtu",
             Self::Adapter(error) => error.remedy(),
         }
