@@ -53,7 +53,11 @@ impl phy::TxToken for TxToken<'_> {
             return write(&mut alloc::vec![0; len]);
         };
         let bytes = FRAME..FRAME + len;
-        let result = write(&mut self.pool.bytes_mut(&slot)[bytes.clone()]);
+        let frame = &mut self.pool.bytes_mut(&slot)[bytes.clone()];
+        // smoltcp skips some unused fields, such as that of an ICMP error (RFC 792), which would
+        // then carry bytes of the slot's last packet.
+        frame.fill(0);
+        let result = write(frame);
         self.outbox.push_back(Frame { slot, bytes });
         result
     }
@@ -112,6 +116,8 @@ impl<A: Adapter + Management> phy::Device for Link<A> {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ethernet;
         capabilities.max_transmission_unit = EthernetHeader::LEN + self.mtu();
+        // An adapter drops what finds no posted receive, so smoltcp offers no larger TCP window.
+        capabilities.max_burst_size = Some(self.parts.cx.transport.receive_depth());
         capabilities
     }
 }

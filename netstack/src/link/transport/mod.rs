@@ -221,8 +221,18 @@ impl<A: Adapter> Transport<A> {
     #[inline]
     pub fn post_receives(&mut self) {
         if self.queues.len() > 0 {
-            self.dma.replenish(RESERVE.min(self.dma.receive.slots().div_ceil(8)));
+            self.dma.replenish(self.receive_reserve());
         }
+    }
+
+    #[inline]
+    fn receive_reserve(&self) -> usize {
+        RESERVE.min(self.dma.receive.slots().div_ceil(8))
+    }
+
+    /// How many receives are posted while no frame waits.
+    pub fn receive_depth(&self) -> usize {
+        self.dma.receive.slots() - self.receive_reserve()
     }
 
     /// Fills the free ones of at most [`BATCH`] receive slots with `byte`, and posts them.
