@@ -3,7 +3,7 @@
 
 use super::attributes::{Event, Path, PortInfo, QueueConfig};
 use super::region::Regions;
-use super::work::{AddressHandle, Completion, ReceiveRequest, SendRequest};
+use super::work::{AddressHandle, Buffer, Completion, ReceiveRequest, SendRequest};
 use crate::{Error, Gid, Lid, PKey, Qpn};
 
 /// The length of a management datagram.
@@ -27,7 +27,7 @@ pub const MAD_LEN: usize = 256;
 ///   reads and writes at the same CPU address until the adapter is dropped, even if it is moved,
 ///   and from any thread that it is moved to. Nothing else uses them.
 /// - The device touches only the buffers of requests that are posted and not yet completed. It
-///   writes only those of receives.
+///   writes only those of receives. [`Management`] says when it may touch a management datagram.
 /// - CPU writes made before a post are visible to the device, and the device's writes are visible
 ///   to the CPU once [`Adapter::poll`] has returned the completion. Barriers and cache maintenance
 ///   are the adapter's work.
@@ -53,6 +53,12 @@ pub unsafe trait Adapter {
 
     /// Creates a queue pair that is ready to send and receive.
     fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error>;
+
+    /// Stops a queue pair whose sends do not complete, so that they do, as flushed. The caller then
+    /// calls [`Adapter::restart_queue`]. Without this, a link stays down until they complete.
+    fn stop_queue(&mut self, queue: Qpn) {
+        let _ = queue;
+    }
 
     /// Makes a stopped queue pair ready again, with its number and groups. The caller first waits
     /// for all of its sends to complete. It is harmless on a healthy queue.
@@ -114,12 +120,37 @@ pub unsafe trait Adapter {
 }
 
 /// The way to the subnet administrator: queue pair 1 of the same port.
+///
+/// A link keeps each request in the send region of [`Adapter::register`], and the buffer for answers
+/// in the receive region, both aligned to 64 bytes. An adapter that copies them implements
+/// [`send_mad`](Self::send_mad) and [`receive_mad`](Self::receive_mad). One whose device reads
+/// requests in its own time also implements the other two methods.
 pub trait Management {
     /// Sends a request to the subnet administrator at `to`. It may be lost; the link retries.
-    /// The upper half of the transaction id may be overwritten.
+    /// The upper half of the transaction id may be overwritten, in a copy.
+    ///
+    /// Nothing may read `mad` after the call has returned. Only a link promises that it is registered.
     fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]);
 
+    /// As [`send_mad`](Self::send_mad), but the device may read the request from `buffer` for as
+    /// long as [`pending_mads`](Self::pending_mads) counts it. A link sends every request this way,
+    /// and has at most 16 pending. They do not count among the `sends` of [`Adapter::register`].
+    ///
+    /// # Safety
+    ///
+    /// `buffer` names the bytes of `mad`. They lie in the send region, and are not written while
+    /// the request is pending.
+    unsafe fn post_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN], buffer: Buffer) {
+        let _ = buffer;
+        self.send_mad(to, mad);
+    }
+
+    /// How many of the latest posted requests the device may still read. They end in order.
+    fn pending_mads(&mut self) -> usize {
+        0
+    }
+
     /// Takes the next answer, and returns whether there was one. A link calls this in every poll
-    /// while it awaits an answer, and before it sleeps.
+    /// while it awaits an answer, and before it sleeps. Nothing may write `mad` after the call.
     fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool;
 }
