@@ -94,7 +94,9 @@ impl FromStr for DeviceName {
             ("soft", None) => Name::Soft { fabric: DEFAULT_FABRIC.into() },
             ("soft", Some(fabric)) if is_plain_name(fabric) => Name::Soft { fabric: fabric.into() },
             ("soft", _) => {
-                return Err(invalid("a fabric's name has letters, digits, `-`, `_` and `.`"));
+                return Err(invalid(
+                    "a fabric's name has up to 64 letters, digits, `-`, `_` and `.`",
+                ));
             }
             _ if !is_plain_name(device) => {
                 return Err(invalid("expected DEV[:PORT], such as mlx5_0:1, or soft[:NAME]"));

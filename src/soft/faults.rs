@@ -67,11 +67,13 @@ pub struct Faults {
     pub max_send_depth: Option<u32>,
     /// The adapter takes no inline sends.
     pub no_inline: bool,
+    /// A datagram that finds no posted receive is dropped, as on hardware, instead of waiting.
+    pub overruns: bool,
 }
 
 type Switch = fn(&mut Faults);
 
-const NAMED: [(&str, Switch); 11] = [
+const NAMED: [(&str, Switch); 12] = [
     ("no_read", |faults| faults.no_read = true),
     ("no_write", |faults| faults.no_write = true),
     ("stale_reads", |faults| faults.stale_reads = true),
@@ -83,6 +85,7 @@ const NAMED: [(&str, Switch); 11] = [
     ("cannot_register", |faults| faults.cannot_register = true),
     ("truncated_addresses", |faults| faults.truncated_addresses = true),
     ("no_inline", |faults| faults.no_inline = true),
+    ("overruns", |faults| faults.overruns = true),
     ("address_limit_32", |faults| faults.addressing = Addressing::Bits32),
     ("scattered_iommu", |faults| faults.addressing = Addressing::ScatteredIommu),
 ];
