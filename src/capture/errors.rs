@@ -8,6 +8,11 @@ use crate::{Error, ErrorKind};
 /// How pcap in microseconds, pcap in nanoseconds and pcapng start, in either byte order.
 const MAGICS: [u32; 3] = [0xa1b2_c3d4, 0xa1b2_3c4d, pcap_parser::SHB_MAGIC];
 
+pub(super) fn has_magic(start: &[u8]) -> bool {
+    let mut forms = MAGICS.iter().flat_map(|magic| [magic.to_be_bytes(), magic.to_le_bytes()]);
+    forms.any(|magic| start.starts_with(&magic))
+}
+
 /// Refuses a length before anything is read or allocated for it.
 pub(super) fn checked_len(claimed: u32, limit: usize, offset: u64) -> Result<usize, Error> {
     if claimed as usize <= limit {
@@ -32,13 +37,10 @@ pub(super) fn not_a_capture(start: &[u8]) -> Error {
         (b"\x04\x22\x4d\x18", "lz4", "lz4 -dc"),
         (b"PK\x03\x04", "zip", "unzip -p"),
     ];
-    let is_magic = |&bytes: &[u8; 4]| {
-        MAGICS.iter().any(|magic| [magic.to_be_bytes(), magic.to_le_bytes()].contains(&bytes))
-    };
     if start.is_empty() {
         return refuse("the capture is empty", "expected a pcap or pcapng file");
     }
-    if start.first_chunk().is_some_and(is_magic) {
+    if has_magic(start) {
         return cut_in_header();
     }
     match COMPRESSORS.iter().find(|(magic, ..)| start.starts_with(magic)) {
@@ -61,10 +63,11 @@ pub(super) fn cut_in_header() -> Error {
 }
 
 pub(super) fn unreadable(error: io::Error) -> Error {
-    refuse(
-        format!("cannot read the capture: {error}"),
-        "check that it is a readable file, and undamaged if it is compressed",
-    )
+    // This is how flate2 reports a bad header, block or checksum.
+    if error.kind() == io::ErrorKind::InvalidInput && error.raw_os_error().is_none() {
+        return refuse(format!("the gzip data is damaged: {error}"), "copy the file again");
+    }
+    refuse(format!("cannot read the capture: {error}"), "check that it is a readable file")
 }
 
 fn refuse(cause: impl Into<Cow<'static, str>>, remedy: impl Into<Cow<'static, str>>) -> Error {

@@ -4,13 +4,20 @@ use std::time::Duration;
 
 use etherparse::EtherType;
 use ipoib_netstack::internal::wire::datagram::{ENCAPSULATION_LEN, GRH_LEN};
-use ipoib_netstack::{Gid, LinkAddress, MacAddress, PKey};
+use ipoib_netstack::{DropReason, Gid, LinkAddress, MacAddress, PKey};
 
 use super::record::{LinkType, Record, array_at, u16_at, u32_at};
 use super::skip::Skip;
 
 pub(super) const ERF_HEADER_LEN: usize = 16;
 pub(super) const ERF_INFINIBAND: u8 = 21;
+/// Ethernet, and its three forms that have a colour or a hash in place of the loss counter.
+const ERF_ETHERNET: [u8; 4] = [2, 11, 16, 20];
+const ERF_IP: [u8; 2] = [22, 23];
+/// Between the headers and an Ethernet frame.
+const ERF_ETHERNET_PADDING: usize = 2;
+/// In ERF's flags: the card saw an error on the link, or in itself.
+const ERF_ERRORS: u8 = 0x10 | 0x20;
 /// In an ERF type or extension header: another extension header follows.
 const ERF_MORE: u8 = 0x80;
 
@@ -23,7 +30,7 @@ const PACKET_BROADCAST: u16 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
     Ethernet(&'a [u8]),
-    /// From Ethernet or loopback, without the Ethernet header.
+    /// From Ethernet, loopback or a tunnel, without the Ethernet header.
     BareEthernet(Bare<'a>),
     /// From the LRH on.
     Infiniband(&'a [u8]),
@@ -90,6 +97,7 @@ impl<'a> Frame<'a> {
                 address: array_at(bytes, 12)?,
             }
             .frame(&bytes[20..]),
+            other if other.is_raw_ip() => raw_ip(bytes),
             _ => Err(Skip::UnknownLinkType),
         }
     }
@@ -114,10 +122,36 @@ pub fn describe_link(record: &Record<'_>) -> String {
     inner.map_or_else(|_| outer.to_string(), |inner| format!("{outer} with {inner}"))
 }
 
+/// What looks damaged about a record with these two lengths. `bytes` start where it does, and may
+/// end before or after it.
+#[inline]
+pub(super) fn sign_of_damage(
+    link_type: LinkType,
+    bytes: &[u8],
+    captured: u32,
+    original: u32,
+) -> Option<&'static str> {
+    if captured == 0 {
+        // As are the zeros that a crash can leave in a file.
+        return Some("is empty");
+    }
+    if link_type != LinkType::ERF {
+        return (captured > original).then_some("is longer than its packet");
+    }
+    // An ERF record is padded beyond its packet, and states its own length.
+    let [_, flags, high, low] = array_at(bytes, 8).ok()?;
+    if captured > u16::from_be_bytes([high, low]).into() {
+        return Some("is longer than its ERF header says");
+    }
+    (flags & ERF_ERRORS != 0).then_some("was marked as faulty by the card that captured it")
+}
+
 fn erf<'a>(record: &mut Record<'a>) -> Result<Frame<'a>, Skip> {
     let bytes = record.bytes;
     let [mut more] = array_at(bytes, 8)?;
-    if more & !ERF_MORE != ERF_INFINIBAND {
+    let kind = more & !ERF_MORE;
+    let is_ethernet = ERF_ETHERNET.contains(&kind);
+    if kind != ERF_INFINIBAND && !is_ethernet && !ERF_IP.contains(&kind) {
         return Err(Skip::UnknownLinkType);
     }
     let mut start = ERF_HEADER_LEN;
@@ -126,8 +160,25 @@ fn erf<'a>(record: &mut Record<'a>) -> Result<Frame<'a>, Skip> {
         start += 8;
     }
     record.time = erf_time(array_at(bytes, 0)?, record.time);
-    // The record length counts padding that ibdump does not store, so only the LRH's is used.
-    bytes.get(start..).map(Frame::Infiniband).ok_or(Skip::TRUNCATED)
+    start += if is_ethernet { ERF_ETHERNET_PADDING } else { 0 };
+    let padded = bytes.get(start..).ok_or(Skip::TRUNCATED)?;
+    if kind == ERF_INFINIBAND {
+        // The record length counts padding that ibdump does not store, so only the LRH's is used.
+        return Ok(Frame::Infiniband(padded));
+    }
+    let wire_len = usize::from(u16_at(bytes, 14)?);
+    record.is_cut = padded.len() < wire_len;
+    let packet = padded.get(..wire_len).unwrap_or(padded);
+    if is_ethernet { Ok(Frame::Ethernet(packet)) } else { raw_ip(packet) }
+}
+
+fn raw_ip(packet: &[u8]) -> Result<Frame<'_>, Skip> {
+    let ether_type = match array_at(packet, 0).map(|[first]| first >> 4)? {
+        4 => EtherType::IPV4,
+        6 => EtherType::IPV6,
+        _ => return Err(DropReason::MalformedIp.into()),
+    };
+    Ok(Frame::BareEthernet(Bare::new(ether_type, packet)))
 }
 
 /// ERF's 32.32 fixed-point time, which ibdump writes in its host's byte order, if it is set.

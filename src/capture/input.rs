@@ -5,12 +5,10 @@
 
 use std::io::{self, Cursor, Read};
 
-use flate2::read::MultiGzDecoder;
-
 use super::errors::unreadable;
+use super::gzip::{self, Members};
 use crate::Error;
 
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// The window's first size. It grows to hold the longest record so far.
 const WINDOW_LEN: usize = 256 << 10;
 
@@ -24,20 +22,29 @@ pub(super) struct Input<'s> {
     /// Where `start` is in the decompressed stream.
     offset: u64,
     lacks_gzip_trailer: bool,
+    /// The first sign of damage that did not stop the reading.
+    damage: Option<String>,
 }
 
 impl<'s> Input<'s> {
     pub fn new(mut stream: impl Read + 's) -> Result<Self, Error> {
         let mut magic = Vec::new();
         stream.by_ref().take(2).read_to_end(&mut magic).map_err(unreadable)?;
-        let is_gzip = magic == GZIP_MAGIC;
+        let is_gzip = magic == gzip::MAGIC;
         let mut source: Box<dyn Read> = Box::new(Cursor::new(magic).chain(stream));
         if is_gzip {
-            source = Box::new(MultiGzDecoder::new(source));
+            source = Box::new(Members::new(source));
         }
-        let window = vec![0; WINDOW_LEN];
-        let (is_big_endian, lacks_gzip_trailer) = (false, false);
-        Ok(Self { is_big_endian, source, window, start: 0, end: 0, offset: 0, lacks_gzip_trailer })
+        Ok(Self {
+            is_big_endian: false,
+            source,
+            window: vec![0; WINDOW_LEN],
+            start: 0,
+            end: 0,
+            offset: 0,
+            lacks_gzip_trailer: false,
+            damage: None,
+        })
     }
 
     /// Makes `len` bytes available, and returns false if the stream ends first.
@@ -92,6 +99,16 @@ impl<'s> Input<'s> {
     /// After `fill` has failed: whether the stream stopped in the middle of something.
     pub fn ended_early(&self) -> bool {
         self.start < self.end || self.lacks_gzip_trailer
+    }
+
+    /// Notes that the record at hand looks damaged, though a careless writer could have made it so.
+    #[cold]
+    pub fn suspect(&mut self, sign: &str) {
+        self.damage.get_or_insert_with(|| format!("the record at byte {} {sign}", self.offset));
+    }
+
+    pub fn damage(&self) -> Option<&str> {
+        self.damage.as_deref()
     }
 
     pub fn offset(&self) -> u64 {

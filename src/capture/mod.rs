@@ -4,8 +4,11 @@
 
 #![allow(missing_docs)]
 
+#[cfg(feature = "cli")]
+pub(crate) mod claim;
 mod errors;
 pub mod frame;
+mod gzip;
 pub mod infiniband;
 mod input;
 mod pcapng;
@@ -14,6 +17,8 @@ pub mod reassembly;
 mod record;
 #[cfg(feature = "cli")]
 mod recorder;
+#[cfg(feature = "cli")]
+mod recording;
 mod skip;
 mod writer;
 
@@ -21,6 +26,8 @@ pub use reader::Reader;
 pub(crate) use record::u16_at;
 pub use record::{LinkType, MAX_RECORD_LEN, Record};
 #[cfg(feature = "cli")]
-pub use recorder::{Recorded, Recorder};
+pub use recorder::{Backlog, Recorded, Recorder};
+#[cfg(feature = "cli")]
+pub use recording::RecordingFile;
 pub use skip::Skip;
 pub use writer::Writer;

@@ -13,6 +13,7 @@ use pcap_parser::{
 };
 
 use super::errors::{checked_len, cut_in_header, damaged};
+use super::frame::sign_of_damage;
 use super::input::Input;
 use super::record::{LinkType, MAX_RECORD_LEN, Record};
 use crate::Error;
@@ -24,6 +25,10 @@ const OBSOLETE_PACKET: u32 = 2;
 
 /// The type, and the length before and after the body.
 const FRAMING_LEN: usize = 12;
+/// With the interface, time and two lengths that an enhanced packet block has besides.
+const ENHANCED_FRAMING_LEN: usize = 32;
+const CAPTURED_LEN_AT: usize = 20;
+const ORIGINAL_LEN_AT: usize = 24;
 /// Blocks of TLS secrets or host names can be larger than any packet.
 const MAX_OTHER_BLOCK_LEN: usize = 16 << 20;
 const MAX_INTERFACES: usize = 1 << 16;
@@ -107,6 +112,8 @@ impl Section {
                 }
                 let invalid = || damaged(offset, "is not a valid interface description");
                 self.interfaces.push(CaptureInterface::parse(input, len).ok_or_else(invalid)?);
+            } else if self.has_shape_of_packet(input, len) {
+                input.suspect("looks like a packet, but has another block type");
             }
             input.take(len);
         }
@@ -134,12 +141,28 @@ impl Section {
             return Err(damaged(offset, &format!("claims {len} bytes, which no block can have")));
         }
         if !input.fill(len)? {
+            // A block that is merely cut off does not hold the length that would end a shorter one.
+            let shortest = if kind == EPB_MAGIC { ENHANCED_FRAMING_LEN } else { FRAMING_LEN };
+            let mut ends = (shortest..=input.available().len()).step_by(4);
+            if ends.any(|end| input.peek_u32(end - 4) as usize == end) {
+                input.suspect("seems to end sooner than it claims");
+            }
             return Ok(None);
         }
         if input.peek_u32(len - 4) != claimed {
             return Err(damaged(offset, "ends with another length than it starts with"));
         }
         Ok(Some((kind, len)))
+    }
+
+    /// Whether the available block, of a type that is passed over, would be a valid enhanced packet.
+    fn has_shape_of_packet(&self, input: &Input, len: usize) -> bool {
+        len > ENHANCED_FRAMING_LEN && {
+            let [index, captured, original] =
+                [8, CAPTURED_LEN_AT, ORIGINAL_LEN_AT].map(|at| input.peek_u32(at) as usize);
+            let most = original.min(len - ENHANCED_FRAMING_LEN);
+            index < self.interfaces.len() && (1..=most).contains(&captured)
+        }
     }
 
     /// Consumes the available packet block of `len` bytes. The error says what is wrong with it.
@@ -152,11 +175,19 @@ impl Section {
         const TOO_LONG: &str = "claims a packet longer than its block";
         let index = match kind {
             SPB_MAGIC if len >= 16 => 0,
-            EPB_MAGIC if len >= 32 => input.peek_u32(8) as usize,
-            OBSOLETE_PACKET if len >= 32 => input.peek_u16(8).into(),
+            EPB_MAGIC if len >= ENHANCED_FRAMING_LEN => input.peek_u32(8) as usize,
+            OBSOLETE_PACKET if len >= ENHANCED_FRAMING_LEN => input.peek_u16(8).into(),
             _ => return Err("is too short for a packet block"),
         };
         let interface = self.interfaces.get(index).ok_or("names an undescribed interface")?;
+        if kind != SPB_MAGIC {
+            let [captured, original] =
+                [CAPTURED_LEN_AT, ORIGINAL_LEN_AT].map(|at| input.peek_u32(at));
+            let bytes = &input.available()[ORIGINAL_LEN_AT + 4..];
+            if let Some(sign) = sign_of_damage(interface.link_type, bytes, captured, original) {
+                input.suspect(sign);
+            }
+        }
         let (order, block) = (usize::from(input.is_big_endian), input.take(len));
         if kind == OBSOLETE_PACKET {
             // Past the interface's number it is laid out as an enhanced one, so it is read as such.

@@ -36,6 +36,7 @@ pub struct Reassembly {
     /// Oldest first.
     unfinished: Vec<Unfinished>,
     spare_buffers: Vec<Vec<u8>>,
+    has_overflowed: bool,
 }
 
 impl Reassembly {
@@ -54,6 +55,7 @@ impl Reassembly {
         let mut index = self.unfinished.iter().position(|other| other.connection == connection);
         if packet.part == Part::First {
             if let Some(index) = index.or((self.unfinished.len() == MAX_UNFINISHED).then_some(0)) {
+                self.has_overflowed |= self.unfinished[index].connection != connection;
                 self.abandon(index, &mut skip);
             }
             index = Some(self.begin(connection, packet));
@@ -83,6 +85,11 @@ impl Reassembly {
         while !self.unfinished.is_empty() {
             self.abandon(0, &mut skip);
         }
+    }
+
+    /// Whether a message was given up to make room for another connection's.
+    pub fn has_overflowed(&self) -> bool {
+        self.has_overflowed
     }
 
     fn begin(&mut self, connection: Connection, first: &Packet<'_>) -> usize {

@@ -26,11 +26,23 @@ pub struct LinkType(pub u16);
 impl LinkType {
     pub const BSD_LOOPBACK: Self = Self(0);
     pub const ETHERNET: Self = Self(1);
+    /// Raw IP as older files number it: the value of `DLT_RAW` on most systems.
+    pub const DLT_RAW: Self = Self(12);
+    /// The same, from OpenBSD.
+    pub const DLT_RAW_OPENBSD: Self = Self(14);
+    pub const RAW: Self = Self(101);
     pub const LINUX_COOKED: Self = Self(113);
     pub const ERF: Self = Self(197);
+    pub const IPV4: Self = Self(228);
+    pub const IPV6: Self = Self(229);
     pub const IPOIB: Self = Self(242);
     pub const INFINIBAND: Self = Self(247);
     pub const LINUX_COOKED_2: Self = Self(276);
+
+    /// Whether each record starts with an IP header.
+    pub fn is_raw_ip(self) -> bool {
+        matches!(self, Self::RAW | Self::IPV4 | Self::IPV6 | Self::DLT_RAW | Self::DLT_RAW_OPENBSD)
+    }
 }
 
 impl fmt::Display for LinkType {

@@ -3,11 +3,8 @@
 //! A fixed set of buffers circles between the link's thread, which fills them, and a writer thread.
 //! A packet that finds none free is counted as missed.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
@@ -16,11 +13,9 @@ use std::time::{Duration, Instant, SystemTime};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use ipoib_netstack::Mtu;
 use ipoib_netstack::internal::wire::datagram::Envelope;
-use pcap_file::pcap::PcapTsResolution;
 
-use super::record::LinkType;
+use super::recording::RecordingFile;
 use super::writer::Writer;
-use crate::{Error, ErrorKind};
 
 const BUFFERS: usize = 2048;
 const BUFFER_LEN: usize = Mtu::BYTES_4096.bytes();
@@ -55,23 +50,26 @@ pub struct Recorder {
     counts: Arc<Counts>,
 }
 
-impl Recorder {
-    /// Creates the file. `-` is standard output. A named pipe need not have a reader yet.
-    pub fn create_file(path: &Path) -> Result<File, Error> {
-        open(path).map_err(|error| {
-            let kind = match error.kind() {
-                io::ErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
-                _ => ErrorKind::Other,
-            };
-            let cause = format!("cannot record to {}: {error}", path.display());
-            Error::new(kind, cause, "choose a capture file in a directory that you can write to")
-        })
-    }
+/// The packets of a recorder that has no file yet. They wait in its buffers.
+pub struct Backlog {
+    jobs: Receiver<Job>,
+    recycle: Sender<Vec<u8>>,
+    counts: Arc<Counts>,
+}
 
+impl Backlog {
     /// Starts the writer thread, which inherits the caller's signal mask and credentials.
-    pub fn start(output: File) -> Result<Self, Error> {
-        let mut writer = Writer::new(output, PcapTsResolution::MicroSecond);
-        writer.add_file_header(LinkType::ERF);
+    pub fn write_to(self, file: RecordingFile) -> io::Result<()> {
+        let Self { jobs, recycle, counts } = self;
+        let state =
+            WriterThread { writer: file.into_writer(), unflushed: 0, has_failed: false, counts };
+        let thread = thread::Builder::new().name("capture".into());
+        thread.spawn(move || state.run(&jobs, &recycle)).map(drop)
+    }
+}
+
+impl Recorder {
+    pub fn new() -> (Self, Backlog) {
         // One place more than there are buffers, so that no send ever finds a channel full.
         let (jobs, queued) = bounded(BUFFERS + 1);
         let (recycle, free) = bounded(BUFFERS);
@@ -79,14 +77,7 @@ impl Recorder {
             let _ = recycle.try_send(Vec::with_capacity(BUFFER_LEN));
         }
         let counts = Arc::new(Counts::default());
-        let state =
-            WriterThread { writer, unflushed: 0, has_failed: false, counts: counts.clone() };
-        let thread = thread::Builder::new().name("capture".into());
-        thread.spawn(move || state.run(&queued, &recycle)).map_err(|error| {
-            let cause = format!("cannot start the thread that writes the capture: {error}");
-            Error::new(ErrorKind::Exhausted, cause, "raise the process's limit on tasks")
-        })?;
-        Ok(Self { jobs, free, counts })
+        (Self { jobs, free, counts: counts.clone() }, Backlog { jobs: queued, recycle, counts })
     }
 
     /// What to give `Link::observe`. It never waits and never allocates.
@@ -135,16 +126,6 @@ impl Drop for Recorder {
     }
 }
 
-fn open(path: &Path) -> io::Result<File> {
-    if path == Path::new("-") {
-        // Not `Stdout` itself, whose lock a stuck write would hold.
-        return io::stdout().as_fd().try_clone_to_owned().map(File::from);
-    }
-    // Opened for reading too, a named pipe does not wait for its other end.
-    let is_pipe = path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo());
-    OpenOptions::new().read(is_pipe).write(true).create(true).truncate(true).open(path)
-}
-
 struct WriterThread {
     writer: Writer<File>,
     unflushed: u64,
@@ -182,6 +163,8 @@ impl WriterThread {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use ipoib_netstack::Qpn;
     use rustix::fs::{CWD, FileType, Mode, mknodat};
 
@@ -195,7 +178,9 @@ mod tests {
     }
 
     fn record_to(path: &Path) -> Recorder {
-        Recorder::start(Recorder::create_file(path).unwrap()).unwrap()
+        let (recorder, backlog) = Recorder::new();
+        backlog.write_to(RecordingFile::claim(path).unwrap()).unwrap();
+        recorder
     }
 
     fn wait_for(recorder: &Recorder, condition: impl Fn(Recorded) -> bool) {
@@ -219,6 +204,17 @@ mod tests {
         let packet = Packet::parse(bytes).unwrap();
         assert_eq!((packet.envelope, packet.payload), (envelope(), &b"hello"[..]));
         assert_eq!(recorder.finish(), Recorded { written: 1, missed: 0 });
+    }
+
+    #[test]
+    fn a_packet_from_before_the_file_is_ready_keeps_its_time() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let (recorder, backlog) = Recorder::new();
+        recorder.observer()(&envelope(), b"early");
+        let later = SystemTime::UNIX_EPOCH.elapsed().unwrap();
+        backlog.write_to(RecordingFile::claim(file.path()).unwrap()).unwrap();
+        wait_for(&recorder, |recorded| recorded.written == 1);
+        assert!(Reader::new(file).unwrap().next_record().unwrap().unwrap().time <= later);
     }
 
     #[test]

@@ -1,32 +1,24 @@
 //! `--capture`. Its writer thread may start only once root is dropped, which is after the first
-//! join, so what comes before is held in memory.
+//! join, so what comes before waits in the recorder's buffers.
 
-use std::fs::File;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use crossbeam_channel::Receiver;
 use ipoib_netstack::internal::LinkExt;
-use ipoib_netstack::internal::wire::datagram::Envelope;
 
-use crate::capture::Recorder;
+use crate::capture::{Backlog, Recorded, Recorder, RecordingFile};
 use crate::runtime::Runtime;
 
-const EARLY_PACKETS: usize = 1024;
-
-/// A capture whose file is open.
+/// A capture whose file is locked. Dropping it leaves an earlier recording as it was.
 pub struct PendingCapture {
-    path: PathBuf,
-    file: File,
-    early: Receiver<(Envelope, Vec<u8>)>,
-    overflow: Arc<AtomicU64>,
+    file: RecordingFile,
+    /// Dropped before the recorder, which would otherwise wait for it to be written.
+    backlog: Backlog,
+    capture: Capture,
 }
 
 pub struct Capture {
     path: PathBuf,
     recorder: Recorder,
-    missed_early: u64,
 }
 
 #[derive(serde::Serialize)]
@@ -38,26 +30,28 @@ pub struct CaptureStatus {
 
 impl PendingCapture {
     pub fn create(path: PathBuf, runtime: &mut Runtime) -> anyhow::Result<Self> {
-        let file = Recorder::create_file(&path)?;
-        let (hold, early) = crossbeam_channel::bounded(EARLY_PACKETS);
-        let overflow = Arc::new(AtomicU64::new(0));
-        if let Some(link) = runtime.link_mut() {
-            let overflow = overflow.clone();
-            link.observe(Box::new(move |&envelope, bytes| {
-                if hold.try_send((envelope, bytes.to_vec())).is_err() {
-                    overflow.fetch_add(1, Ordering::Relaxed);
-                }
-            }));
-        }
-        Ok(Self { path, file, early, overflow })
+        let file = RecordingFile::claim(&path)?;
+        let (recorder, backlog) = Recorder::new();
+        let capture = Capture { path, recorder };
+        capture.watch(runtime);
+        Ok(Self { file, backlog, capture })
     }
 
-    pub fn start(self) -> anyhow::Result<Capture> {
-        let recorder = Recorder::start(self.file)?;
-        let mut record = recorder.observer();
-        self.early.try_iter().for_each(|(envelope, bytes)| record(&envelope, &bytes));
-        let missed_early = self.overflow.load(Ordering::Relaxed);
-        Ok(Capture { path: self.path, recorder, missed_early })
+    /// Moves an earlier recording aside. It comes as late in the start as can be, but before root
+    /// is dropped.
+    pub fn make_room(&mut self) -> anyhow::Result<()> {
+        self.file.make_room()
+    }
+
+    pub fn start(mut self) -> anyhow::Result<Capture> {
+        self.make_room()?;
+        if let Err(error) = self.backlog.write_to(self.file) {
+            log::warn!(
+                "cannot start the capture thread: {error}; the link carries on unrecorded, so raise \
+                 the limit of processes (ulimit -u)"
+            );
+        }
+        Ok(self.capture)
     }
 }
 
@@ -70,14 +64,12 @@ impl Capture {
     }
 
     pub fn status(&self) -> CaptureStatus {
-        let recorded = self.recorder.recorded();
-        let (written, missed) = (recorded.written, recorded.missed + self.missed_early);
+        let Recorded { written, missed } = self.recorder.recorded();
         CaptureStatus { file: self.path.display().to_string(), written, missed }
     }
 
     pub fn finish(self) {
-        let recorded = self.recorder.finish();
-        let (written, missed) = (recorded.written, recorded.missed + self.missed_early);
+        let Recorded { written, missed } = self.recorder.finish();
         log::info!("{}: {written} packets recorded, {missed} missed", self.path.display());
     }
 }

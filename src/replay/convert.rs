@@ -6,6 +6,8 @@ use super::engine;
 use super::options::Options;
 use super::outcome::Summary;
 pub use super::output::Format;
+#[cfg(feature = "cli")]
+pub use super::output::unwritable;
 use crate::Error;
 use crate::capture::{Reader, Writer};
 

@@ -6,6 +6,7 @@ use super::offline_link::OfflineLink;
 use super::options::{Options, Side};
 use super::outcome::Outcome;
 use super::output::{File, Output};
+use super::tables::CONNECTIONS;
 use crate::capture::frame::{Frame, describe_link};
 use crate::capture::reassembly::Reassembly;
 use crate::capture::{LinkType, Reader, Record, Skip};
@@ -44,15 +45,18 @@ pub(super) fn run(
     }
 
     match (feeder, first_unknown) {
-        (Some(Feeder::Infiniband(_, mut reassembly)), _) => {
+        (Some(Feeder::Infiniband(feeder, mut reassembly)), _) => {
+            out.summary.full_tables.extend(feeder.full_tables());
+            out.summary.full_tables.extend(reassembly.has_overflowed().then_some(CONNECTIONS.name));
             reassembly.finish(|reason, records| out.skip(reason, records));
         }
-        (Some(Feeder::Ethernet(_)), _) => {}
+        (Some(Feeder::Ethernet(feeder)), _) => out.summary.full_tables.extend(feeder.full_tables()),
         // Every record was of a link type that replay does not read.
         (None, Some(name)) if out.summary.skipped.len() == 1 => return Err(unknown_link(name)),
         (None, _) => out.begin(),
     }
     out.summary.is_cut_off = reader.was_cut_off();
+    out.summary.damage = reader.damage().map(String::from);
     out.finish()
 }
 
@@ -96,6 +100,7 @@ fn usual_side(link_type: LinkType) -> Result<Side, Error> {
         | LinkType::LINUX_COOKED
         | LinkType::LINUX_COOKED_2
         | LinkType::BSD_LOOPBACK => Ok(Side::Ethernet),
+        other if other.is_raw_ip() => Ok(Side::Ethernet),
         other => Err(unknown_link(other.to_string())),
     }
 }
@@ -104,7 +109,7 @@ fn unknown_link(name: String) -> Error {
     Error::new(
         ErrorKind::InvalidInput,
         format!("{name} is not supported"),
-        "replay reads Ethernet (1), Linux cooked (113, 276), ERF InfiniBand (197), IPoIB (242), \
-         InfiniBand (247) and BSD loopback (0)",
+        "replay reads Ethernet (1), Linux cooked (113, 276), raw IP (101, 228, 229), ERF (197) of \
+         Ethernet, IP or InfiniBand, IPoIB (242), InfiniBand (247) and BSD loopback (0)",
     )
 }

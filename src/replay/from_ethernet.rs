@@ -12,7 +12,8 @@ use super::addresses::PacketAddresses;
 use super::nodes::stand_in_for;
 use super::offline_link::OfflineLink;
 use super::output::Output;
-use super::recent::{Recent, recent};
+use super::recent::{Recent, is_full, recent};
+use super::tables::ADDRESSES;
 use crate::capture::frame::Bare;
 use crate::capture::{Record, Skip, u16_at};
 
@@ -27,6 +28,10 @@ pub(super) struct FromEthernet {
 impl FromEthernet {
     pub fn new(offline: OfflineLink) -> Self {
         Self { offline, neighbours: recent(), scratch: Vec::new() }
+    }
+
+    pub fn full_tables(&self) -> impl Iterator<Item = &'static str> {
+        self.offline.full_tables().chain(is_full(&self.neighbours).then_some(ADDRESSES.name))
     }
 
     #[inline]

@@ -11,6 +11,7 @@ use super::addresses::PacketAddresses;
 use super::nodes::Nodes;
 use super::offline_link::OfflineLink;
 use super::output::Output;
+use super::tables::ADDRESSES;
 use crate::capture::Skip;
 use crate::capture::frame::Bare;
 use crate::capture::infiniband::{Packet, is_management};
@@ -26,6 +27,10 @@ pub(super) struct FromInfiniband {
 impl FromInfiniband {
     pub fn new(offline: OfflineLink) -> Self {
         Self { offline, nodes: Nodes::new(), scratch: Vec::new() }
+    }
+
+    pub fn full_tables(&self) -> impl Iterator<Item = &'static str> {
+        self.offline.full_tables().chain(self.nodes.is_full().then_some(ADDRESSES.name))
     }
 
     #[inline]

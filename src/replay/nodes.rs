@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use ipoib_netstack::{Gid, Guid, Lid, LinkAddress, PKey, Qpn};
 
 use super::addresses::{Binding, PacketAddresses};
-use super::recent::{Recent, recent};
+use super::recent::{Recent, is_full, recent};
 use crate::capture::infiniband::{Packet, Part};
 
 /// In a link address: its holder accepts reliable connections.
@@ -45,6 +45,11 @@ pub(super) struct Nodes {
 impl Nodes {
     pub fn new() -> Self {
         Self { by_address: recent(), by_queue: recent(), by_ip: recent(), connected: recent() }
+    }
+
+    pub fn is_full(&self) -> bool {
+        let Self { by_address, by_queue, by_ip, connected } = self;
+        is_full(by_address) || is_full(by_queue) || is_full(by_ip) || is_full(connected)
     }
 
     pub fn of_packet(&mut self, packet: &Packet, addresses: &PacketAddresses<LinkAddress>) -> Ends {

@@ -10,6 +10,7 @@ use smoltcp::time::{Duration, Instant};
 
 use super::nodes::Ends;
 use super::options::{Options, Side};
+use super::tables::{GROUPS, STATIONS};
 use crate::capture::Skip;
 use crate::soft::{Fabric, LocalPort, PortConfig, PortId};
 use crate::{Error, ErrorKind};
@@ -18,9 +19,6 @@ use crate::{Error, ErrorKind};
 const PORT_GUID: Guid = Guid::new(0x0272_6570_6c61_7900);
 pub(super) const PORT_GID: Gid = Gid::link_local(PORT_GUID);
 const PORT_LID: Lid = Lid::new(2);
-/// For Ethernet input. It is large because two stations whose MACs hash alike get different QPNs
-/// only while both are in the table.
-const TABLE_LEN: usize = 16_384;
 /// For InfiniBand input. There an evicted peer or station gets the same MAC when it returns, and
 /// making it anew costs less than the cache misses of a large table.
 const CACHED_TABLE_LEN: usize = 256;
@@ -34,6 +32,7 @@ pub(super) struct OfflineLink {
     pub link: Link<LocalPort>,
     fabric: Fabric,
     port: PortId,
+    from: Side,
     /// Untagged first.
     partitions: Vec<JoinedPartition>,
     /// The link's `sa_requests` counter when the fabric's groups were last deleted to save memory.
@@ -54,8 +53,10 @@ impl Options {
         config.client_id = self.client_id;
         config.max_mtu = if from == Side::Ethernet { self.mtu } else { REASSEMBLED_MTU };
         (config.send_slots, config.receive_slots) = (SLOTS, SLOTS);
-        let len = if from == Side::Ethernet { TABLE_LEN } else { CACHED_TABLE_LEN };
-        (config.max_stations, config.max_peers, config.max_groups) = (len, len, len);
+        [config.max_stations, config.max_peers, config.max_groups] = match from {
+            Side::Ethernet => [STATIONS.limit, STATIONS.limit, GROUPS.limit],
+            Side::Infiniband => [CACHED_TABLE_LEN; 3],
+        };
         config
     }
 
@@ -92,11 +93,29 @@ impl OfflineLink {
             link.poll(fabric.advance(Duration::from_millis(1)));
             if let Some(partitions) = partitions(&link).filter(|_| !fabric.has_work(id)) {
                 fabric.hold_sends();
-                return Ok(Self { link, fabric, port: id, partitions, requests_forgotten: 0 });
+                return Ok(Self {
+                    link,
+                    fabric,
+                    port: id,
+                    from,
+                    partitions,
+                    requests_forgotten: 0,
+                });
             }
         }
         let cause = format!("the link for the replay stayed {}", link.state());
         Err(Error::new(ErrorKind::Other, cause, "this is a bug in ipoib; please report it"))
+    }
+
+    /// Those of the link's tables that have had to forget something that shows in the output.
+    pub fn full_tables(&self) -> impl Iterator<Item = &'static str> {
+        let lost_stations =
+            self.from == Side::Ethernet && self.link.counters().stations_removed > 0;
+        // Each group costs a request, so the fabric forgets groups no later than the link does.
+        let lost_groups = self.requests_forgotten > 0;
+        [(STATIONS, lost_stations), (GROUPS, lost_groups)]
+            .into_iter()
+            .filter_map(|(table, is_full)| is_full.then_some(table.name))
     }
 
     /// Polls until the link has sent all that it holds, and shows each datagram to `each`.
@@ -118,7 +137,7 @@ impl OfflineLink {
         // The fabric would keep every request and every group for ever.
         self.fabric.take_sa_requests();
         let requests = self.link.counters().sa_requests;
-        if requests - self.requests_forgotten > TABLE_LEN as u64 {
+        if requests - self.requests_forgotten > GROUPS.limit as u64 {
             self.requests_forgotten = requests;
             for partition in &self.partitions {
                 self.fabric.remove_partition(partition.broadcast.pkey);

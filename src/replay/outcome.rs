@@ -25,12 +25,26 @@ pub struct Summary {
     pub unmapped_vlans: BTreeSet<u16>,
     /// Whether the capture ends in the middle of a record.
     pub is_cut_off: bool,
+    /// The first record that looks damaged, and why. The reading went on, but may have lost records.
+    pub damage: Option<String>,
+    /// The tables that filled up, after which an address may have changed or a message been lost:
+    /// `addresses`, `stations`, `groups`, `dhcp` or `connections`.
+    pub full_tables: BTreeSet<&'static str>,
 }
 
 impl Summary {
     pub(super) fn new(from: Side) -> Self {
-        let (skipped, unmapped_vlans) = Default::default();
-        Self { from, read: 0, converted: 0, written: 0, skipped, unmapped_vlans, is_cut_off: false }
+        Self {
+            from,
+            read: 0,
+            converted: 0,
+            written: 0,
+            skipped: BTreeMap::new(),
+            unmapped_vlans: BTreeSet::new(),
+            is_cut_off: false,
+            damage: None,
+            full_tables: BTreeSet::new(),
+        }
     }
 }
 

@@ -99,7 +99,7 @@ impl<'a> Output<'a> {
     }
 }
 
-fn unwritable(error: io::Error) -> Error {
+pub fn unwritable(error: io::Error) -> Error {
     let remedy = match error.kind() {
         io::ErrorKind::BrokenPipe => "the program that was reading it has ended",
         _ => "check that there is room for it",

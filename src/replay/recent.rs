@@ -6,14 +6,19 @@ use std::num::NonZeroUsize;
 use foldhash::fast::FixedState;
 use lru::LruCache;
 
-/// The most keys in one map. It fills a hash table of 32,768 buckets exactly.
-const CAPACITY: NonZeroUsize = NonZeroUsize::new(28_672).unwrap();
+use super::tables::ADDRESSES;
+
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(ADDRESSES.limit).unwrap();
 
 /// When full, it forgets the key that was used longest ago.
 pub(super) type Recent<K, V> = LruCache<K, V, FixedState>;
 
 pub(super) fn recent<K: Eq + Hash, V>() -> Recent<K, V> {
     LruCache::with_hasher(CAPACITY, FixedState::default())
+}
+
+pub(super) fn is_full<K: Eq + Hash, V>(map: &Recent<K, V>) -> bool {
+    map.len() == CAPACITY.get()
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 mod arguments;
+mod capture;
 mod config;
 mod demo;
 mod dhcp;

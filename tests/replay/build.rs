@@ -83,6 +83,17 @@ pub fn cooked(hardware: u16, source: &[u8], ether_type: [u8; 2], packet: &[u8]) 
     [fields.as_flattened(), &address, &ether_type, packet].concat()
 }
 
+/// An ERF record with no time, padded to eight bytes. Ethernet's types have two bytes before the frame.
+pub fn erf(kind: u8, packet: &[u8]) -> Vec<u8> {
+    let gap = if [22, 23].contains(&kind) { 0 } else { 2 };
+    let len = (16 + gap + packet.len()).next_multiple_of(8);
+    let lengths = [len as u16, 0, packet.len() as u16].map(u16::to_be_bytes);
+    let mut record =
+        [&[0; 8][..], &[kind, 4], lengths.as_flattened(), &[0; 2][..gap], packet].concat();
+    record.resize(len, 0xee);
+    record
+}
+
 /// Little-endian, in microseconds. Record N is at second N.
 pub fn pcap(link_type: u32, records: &[impl AsRef<[u8]>]) -> Vec<u8> {
     let mut file = Order::Little.words(&[0xa1b2_c3d4, 0x0004_0002, 0, 0, 0, link_type]);

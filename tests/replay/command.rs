@@ -9,6 +9,7 @@ use ipoib::internal::Format;
 use tempfile::TempDir;
 
 use crate::build::*;
+use crate::containers::{gzip, pcapng};
 use crate::framing::convert;
 
 /// A directory that holds `in.pcap`.
@@ -146,6 +147,76 @@ fn an_existing_output_keeps_its_link_and_its_mode() {
     assert_eq!(folder.run("in.pcap -o link").0, Some(0));
     assert_eq!(folder.read("old"), convert(&input(), Format::Erf));
     assert_eq!(folder.path("old").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn only_a_capture_is_overwritten() {
+    let (folder, output) = (Folder::new(&input()), convert(&input(), Format::Erf));
+    let captures = [output.clone(), gzip(&input()), pcapng(Order::Big, 1), Vec::new()];
+    for (name, old) in
+        captures.map(|old| ("old", old)).into_iter().chain([("old.cap", vec![0; 99])])
+    {
+        fs::write(folder.path(name), old).unwrap();
+        assert_eq!(folder.run(&format!("in.pcap -o {name}")).0, Some(0));
+        assert_eq!(folder.read(name), output);
+    }
+    for old in [b"x".to_vec(), gzip(b"precious"), vec![0; 99]] {
+        fs::write(folder.path("old"), &old).unwrap();
+        let (status, _, log) = folder.run("in.pcap -o old");
+        assert!(status == Some(1) && log.contains("something other than a capture"), "{log}");
+        assert_eq!(folder.read("old"), old);
+    }
+}
+
+#[test]
+fn an_output_that_comes_into_use_during_the_replay_is_spared() {
+    let folder = Folder::new(b"");
+    let mut command = folder.command("- -o out.pcap");
+    let child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // More than a pipe holds, so the replay is under way when this returns.
+    child.stdin.as_ref().unwrap().write_all(&pcap(1, &vec![some_frame(); 10_000])).unwrap();
+    let recording = File::create(folder.path("out.pcap")).unwrap();
+    recording.lock().unwrap();
+    let result = child.wait_with_output().unwrap();
+    assert!(
+        !result.status.success() && String::from_utf8(result.stderr).unwrap().contains("in use")
+    );
+    assert_eq!((folder.read("out.pcap"), folder.file_count()), (Vec::new(), 2));
+}
+
+#[test]
+fn a_link_to_no_file_yet_and_a_descriptor_are_written_through() {
+    let (folder, output) = (Folder::new(&input()), convert(&input(), Format::Erf));
+    symlink("new", folder.path("link")).unwrap();
+    assert_eq!(folder.run("in.pcap -o link").0, Some(0));
+    assert_eq!(folder.read("new"), output);
+    assert_eq!(folder.command("in.pcap -o /dev/fd/2").output().unwrap().stderr, output);
+}
+
+#[test]
+fn a_name_that_ends_in_gz_gets_gzip() {
+    let folder = Folder::new(&pcap(1, &vec![some_frame(); 3000]));
+    assert_eq!(folder.run("in.pcap -o out.pcap.gz").0, Some(0));
+    let unpacked =
+        Command::new("gzip").arg("-dc").arg(folder.path("out.pcap.gz")).output().unwrap();
+    assert!(unpacked.status.success());
+    assert!(unpacked.stdout == convert(&folder.read("in.pcap"), Format::Erf));
+    assert!(folder.read("out.pcap.gz").len() < unpacked.stdout.len() / 5);
+}
+
+#[test]
+fn damage_and_a_full_table_are_warned_of_and_in_the_json() {
+    let payload = encapsulated(IPV4, &udp(ip(1), ip(2), 3000));
+    let records = (1..=129).map(|from| message(from, 0, 0, &payload).remove(0));
+    let folder =
+        Folder::new(&pcap(247, &[Vec::new()].into_iter().chain(records).collect::<Vec<_>>()));
+    let (status, text, log) = folder.run("in.pcap -o out.pcap --json");
+    assert_eq!(status, Some(0));
+    assert!(log.contains("warning: in.pcap may be damaged: the record at byte 24"), "{log}");
+    assert!(log.contains("warning: the table `connections` filled up at 128"), "{log}");
+    let summary: serde_json::Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(summary["damage"], "the record at byte 24 is empty");
+    assert_eq!(summary["full_tables"], serde_json::json!(["connections"]));
 }
 
 #[test]

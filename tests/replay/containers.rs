@@ -14,13 +14,13 @@ fn times(capture: &[u8]) -> Vec<Duration> {
     replay(capture).sent.iter().map(|sent| sent.time).collect()
 }
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::none());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
 }
 
-fn pcapng(order: Order, frames: usize) -> Vec<u8> {
+pub fn pcapng(order: Order, frames: usize) -> Vec<u8> {
     let packets = order.packet(0, 0, &some_frame()).repeat(frames);
     [order.section(), order.interface(1, &[]), packets].concat()
 }
@@ -107,7 +107,7 @@ fn a_mixed_capture_goes_the_way_of_its_first_record_unless_told() {
 }
 
 #[test]
-fn gzip_members_and_a_trickling_pipe_change_nothing() {
+fn gzip_members_padding_and_a_trickling_pipe_change_nothing() {
     struct Trickle<'a>(&'a [u8]);
     impl Read for Trickle<'_> {
         fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -116,7 +116,10 @@ fn gzip_members_and_a_trickling_pipe_change_nothing() {
     }
     let file = recording("tap/ipv6.pcap");
     let members = [gzip(&file[..1000]), gzip(&file[1000..])].concat();
-    for bytes in [&file, &members] {
+    let padded = |zeros| [gzip(&file), vec![0; zeros]].concat();
+    let apart = [gzip(&file[..9]), vec![0; 99], gzip(b""), gzip(&file[9..])].concat();
+    for bytes in [&file, &members, &padded(1), &padded(512), &padded(100_000), &apart] {
+        assert_eq!(replay(bytes), replay(&file));
         assert_eq!(ipoib::replay::run(Trickle(bytes), &Options::default()).unwrap(), replay(&file));
     }
 }
@@ -128,6 +131,7 @@ fn a_file_cut_anywhere_gives_its_whole_records() {
         for len in two.len()..three.len() {
             let summary = replay(&three[..len]).summary;
             assert_eq!((summary.converted, summary.is_cut_off), (2, len > two.len()));
+            assert_eq!(summary.damage, None);
         }
         let packed = gzip(&three);
         for (lost, converted) in [(4, 3), (30, 2)] {
@@ -146,8 +150,6 @@ fn a_capture_without_records_is_no_error() {
 #[test]
 fn what_is_not_a_usable_capture_is_named() {
     let wireless = [Big.section(), Big.interface(127, &[]), Big.packet(0, 0, &[0; 40])].concat();
-    let mut erf_ethernet = [0; 80];
-    erf_ethernet[8] = 2;
     for (file, words) in [
         (Vec::new(), "empty"),
         (gzip(b""), "empty"),
@@ -161,7 +163,7 @@ fn what_is_not_a_usable_capture_is_named() {
         (pcap(105, &[[0; 0]; 0]), "link type 105 (IEEE802_11)"),
         (pcap(4000, &[some_frame()]), "link type 4000"),
         (wireless, "link type 127"),
-        (pcap(197, &[erf_ethernet]), "ERF type 2"),
+        (pcap(197, &[erf(3, &[0; 52])]), "ERF type 3"),
         (pcap(113, &[cooked(824, &[], IPV4, &[0; 20])]), "ARPHRD type 824"),
         ([Big.section(), Big.packet(0, 0, &[0; 40])].concat(), "undescribed interface"),
     ] {

@@ -188,3 +188,38 @@ fn loopback_traffic_gets_a_station_for_each_ip_address() {
         assert_eq!((sent[0].source, sent[0].destination), (sent[1].destination, sent[1].source));
     }
 }
+
+#[test]
+fn raw_ip_is_read_under_each_of_its_numbers() {
+    let (_, ipv6) = records(&recording("tap/ipv6.pcap")).pop().unwrap();
+    let (ipv4, ipv6) = (&some_frame()[14..], &ipv6[14..]);
+    let payloads = [encapsulated(IPV4, ipv4), encapsulated([0x86, 0xdd], ipv6)];
+    let sent =
+        |file: Vec<u8>| replay(&file).sent.into_iter().map(|sent| sent.payload).collect::<Vec<_>>();
+    for link_type in [12, 14, 101] {
+        assert_eq!(sent(pcap(link_type, &[ipv4, ipv6])), payloads);
+    }
+    assert_eq!([sent(pcap(228, &[ipv4])), sent(pcap(229, &[ipv6]))].concat(), payloads);
+    assert_eq!(sent(pcap(197, &[erf(22, ipv4), erf(23, ipv6)])), payloads);
+    let summary = replay(&pcap(101, &[&[0x55; 40][..], &[], &ipv4[..30]])).summary;
+    assert_eq!(skipped(&summary), [("malformed_ip", 1), ("truncated", 2)]);
+}
+
+#[test]
+fn ethernet_in_erf_is_read_without_its_padding() {
+    // With no length in its IP header, only ERF's tells where this one ends.
+    let (_, mut unmeasured) = records(&recording("tap/tcp-offload.pcap")).remove(5);
+    unmeasured[16..18].fill(0);
+    let frames = [some_frame(), unmeasured];
+    let expected = replay(&pcap(1, &frames));
+    assert_eq!(expected.summary.converted, 2);
+    for kind in [2, 11, 16, 20] {
+        assert!(replay(&pcap(197, &frames.each_ref().map(|frame| erf(kind, frame)))) == expected);
+    }
+    let plain = erf(2, &frames[0]);
+    let mut extended = [&plain[..16], &[17, 0, 0, 0, 0, 0, 0, 1], &plain[16..]].concat();
+    (extended[8], extended[11]) = (0x82, plain[11] + 8);
+    let outcome = replay(&pcap(197, &[&extended, &erf(2, &frames[1])[..200]]));
+    assert_eq!(outcome.sent, expected.sent[..1]);
+    assert_eq!(skipped(&outcome.summary), [("truncated", 1)]);
+}

@@ -4,10 +4,12 @@ mod build;
 #[cfg(feature = "cli")]
 mod command;
 mod containers;
+mod damage;
 mod ethernet;
 mod framing;
 mod infiniband;
 mod recordings;
+mod tables;
 
 use std::path::{Path, PathBuf};
 

@@ -48,7 +48,7 @@ fn assert_comes_back(name: &str, ethernet: &[u8]) {
 fn each_ethernet_recording_comes_back() {
     for name in names("tap") {
         let summary = replay(&recording(&name)).summary;
-        assert_eq!(summary.from, Side::Ethernet);
+        assert_eq!((summary.from, &summary.damage), (Side::Ethernet, &None));
         // Its echo request may not be fragmented.
         let expected = if name == "tap/jumbo.pcap" { vec![("too_big", 1)] } else { Vec::new() };
         assert_eq!(skipped(&summary), expected, "{name}");
@@ -60,7 +60,7 @@ fn each_ethernet_recording_comes_back() {
 fn each_infiniband_recording_loses_only_what_is_not_ip() {
     for name in names("lab") {
         let summary = replay(&recording(&name)).summary;
-        assert_eq!(summary.from, Side::Infiniband);
+        assert_eq!((summary.from, &summary.damage), (Side::Infiniband, &None));
         let is_expected = |reason: &&str| ["management", "transport_only"].contains(reason);
         assert!(summary.skipped.keys().all(is_expected), "{name}: {summary:?}");
         assert_comes_back(&name, &convert(&recording(&name), Format::Erf));

@@ -1,15 +1,16 @@
 //! The output file, which appears whole or not at all.
 
-use std::fs::{self, File, Metadata, OpenOptions, Permissions};
+use std::fs::{File, Permissions};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tempfile::{Builder, TempPath};
 
+use crate::capture::claim::{Claim, directory_of, follow_links, is_same_file};
 use crate::usage::UsageError;
 
 /// The umask narrows it.
@@ -30,16 +31,15 @@ impl Destination {
         let stdout = as_file(io::stdout().as_fd())?;
         let existing = if is_dash(path) { stdout.metadata() } else { path.metadata() }.ok();
         let is = |file: &File| {
-            let identity = |metadata: &Metadata| (metadata.dev(), metadata.ino());
-            file.metadata()
-                .is_ok_and(|file| existing.as_ref().map(identity) == Some(identity(&file)))
+            existing.iter().zip(file.metadata()).any(|(output, file)| is_same_file(output, &file))
         };
-        if is(input) && existing.as_ref().is_some_and(Metadata::is_file) {
+        // A socket or a terminal has a stream each way.
+        if is(input) && existing.iter().any(|it| it.is_file() || it.file_type().is_fifo()) {
             let message = "the output is the same file as the input; give -o another name";
             return Err(UsageError(message.into()).into());
         }
         if !is(&stdout) || path == Path::new("/dev/null") {
-            return Self::open(path, existing).with_context(|| cannot_write(path));
+            return Self::open(path).with_context(|| cannot_write(path));
         }
         if stdout.is_terminal() {
             let message = "a capture is not text; give -o a file, or pipe it to a program";
@@ -52,16 +52,16 @@ impl Destination {
         Self { file, is_stdout: false, target: None, temporary_name: None }
     }
 
-    fn open(path: &Path, existing: Option<Metadata>) -> io::Result<Self> {
-        let Some(existing) = existing else { return Self::stage(path.to_owned()) };
-        if !existing.is_file() {
-            return OpenOptions::new().write(true).open(path).map(Self::in_place);
+    /// Behaves like writing in place: it follows a link, and respects a read-only file.
+    fn open(path: &Path) -> io::Result<Self> {
+        match claim_existing(path)? {
+            None => Self::stage(follow_links(path)?),
+            Some(old) if old.metadata.is_file() => {
+                let new = Self::stage(old.path.clone())?;
+                old.bequeath(&new.file).map(|()| new)
+            }
+            Some(stream) => Ok(Self::in_place(stream.file)),
         }
-        // Behave like writing in place: follow a link, respect a read-only file, keep the mode.
-        rustix::fs::access(path, Access::WRITE_OK)?;
-        let destination = Self::stage(fs::canonicalize(path)?)?;
-        destination.file.set_permissions(existing.permissions())?;
-        Ok(destination)
     }
 
     fn stage(target: PathBuf) -> io::Result<Self> {
@@ -80,17 +80,29 @@ impl Destination {
 
     /// Puts the file in place. Dropping it instead leaves things as they were.
     pub fn commit(self) -> anyhow::Result<()> {
-        let Some(target) = self.target else { return Ok(()) };
+        let Some(target) = self.target.clone() else { return Ok(()) };
+        self.replace(&target).with_context(|| cannot_write(&target))
+    }
+
+    fn replace(self, target: &Path) -> io::Result<()> {
+        // Claimed again, because a driver may have begun to record there while the replay ran.
+        let _old = claim_existing(target)?;
         // A link cannot replace a file, but a rename can.
         let link = |name: &Path| {
             Ok(rustix::fs::linkat(CWD, proc_path(&self.file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
         };
-        let give_name = || Builder::new().make_in(directory_of(&target), link);
         let name = match self.temporary_name {
             Some(name) => name,
-            None => give_name().with_context(|| cannot_write(&target))?.into_temp_path(),
+            None => Builder::new().make_in(directory_of(target), link)?.into_temp_path(),
         };
-        name.persist(&target).map_err(io::Error::from).with_context(|| cannot_write(&target))
+        Ok(name.persist(target)?)
+    }
+}
+
+fn claim_existing(path: &Path) -> io::Result<Option<Claim>> {
+    match Claim::new(path, &mut File::options()) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        claim => claim.map(Some),
     }
 }
 
@@ -101,10 +113,6 @@ pub fn is_dash(path: &Path) -> bool {
 /// A standard stream as a file, which has metadata and no buffer.
 pub fn as_file(stream: BorrowedFd<'_>) -> io::Result<File> {
     stream.try_clone_to_owned().map(File::from)
-}
-
-fn directory_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn proc_path(file: &File) -> PathBuf {

@@ -3,6 +3,7 @@
 use ipoib_netstack::{DropReason, Mtu};
 
 use crate::capture::Skip;
+use crate::replay::tables::{self, Table};
 use crate::replay::{Options, Side, Summary};
 
 /// How many unmapped tags a hint spells out.
@@ -13,7 +14,9 @@ pub fn json(summary: &Summary) -> String {
     let object = serde_json::json!({
         "converted": summary.converted,
         "cut_off": summary.is_cut_off,
+        "damage": summary.damage,
         "from": if from_ethernet { "ethernet" } else { "infiniband" },
+        "full_tables": summary.full_tables,
         "read": summary.read,
         "skipped": summary.skipped,
         "unmapped_vlans": summary.unmapped_vlans,
@@ -44,6 +47,22 @@ pub fn text(summary: &Summary, options: &Options) -> String {
         }
     }
     text
+}
+
+pub fn warn_of_full_tables(summary: &Summary) {
+    for (Table { name, limit }, harm) in [
+        (tables::ADDRESSES, "a node that was long silent may have come back with another address"),
+        (tables::STATIONS, "two MACs may have had one queue pair number, or one MAC two"),
+        (tables::GROUPS, "a group that was long silent may have come back with another LID"),
+        (tables::CONNECTIONS, "unfinished connected-mode messages were skipped"),
+    ] {
+        if summary.full_tables.contains(name) {
+            log::warn!(
+                "the table `{name}` filled up at {limit} entries, so {harm}; filter the capture, \
+                 or convert it in parts"
+            );
+        }
+    }
 }
 
 /// The flag that would bring those records back.
