@@ -11,6 +11,8 @@ impl Mtu {
     pub const BYTES_2048: Self = Self(2048);
     /// The largest MTU that InfiniBand has.
     pub const BYTES_4096: Self = Self(4096);
+    /// The largest MTU that Omni-Path has. No link carries more than InfiniBand's.
+    const OMNI_PATH: Self = Self(10240);
     /// Holds a whole connected-mode message. Only replay's stand-in for a port has it.
     pub(crate) const REASSEMBLED: Self = Self(65536);
 
@@ -22,9 +24,21 @@ impl Mtu {
         }
     }
 
-    /// The code that [`Mtu::from_code`] takes.
+    /// As [`Mtu::from_code`], with the two codes that Omni-Path adds.
+    pub(crate) const fn from_record(code: u8) -> Option<Self> {
+        match code {
+            6 => Some(Self(8192)),
+            7 => Some(Self::OMNI_PATH),
+            _ => Self::from_code(code),
+        }
+    }
+
+    /// The code in a port's attributes or an SA record.
     pub const fn code(self) -> u8 {
-        (self.0.trailing_zeros() - 7) as u8
+        match self {
+            Self::OMNI_PATH => 7,
+            _ => (self.0.trailing_zeros() - 7) as u8,
+        }
     }
 
     /// The size in bytes.

@@ -205,7 +205,7 @@ impl MemberRecord {
             port_gid: Gid::new(array_at(bytes, 16)),
             qkey: QKey::new(u32_at(bytes, 32)),
             pkey: PKey::new(u16_at(bytes, 40)),
-            mtu: Mtu::from_code(bytes[38] & 0x3f),
+            mtu: Mtu::from_record(bytes[38] & 0x3f),
             join_state: bytes[48] & 0xf,
         }
     }
@@ -240,7 +240,7 @@ impl PathRecord {
             source_gid: Gid::new(array_at(bytes, 24)),
             source_lid: Lid::new(u16_at(bytes, 42)),
             pkey: PKey::new(u16_at(bytes, 50)),
-            mtu: Mtu::from_code(bytes[54] & 0x3f),
+            mtu: Mtu::from_record(bytes[54] & 0x3f),
         }
     }
 

@@ -5,7 +5,7 @@ use crate::adapter::PortInfo;
 use crate::link::ids::{DestinationId, StationId};
 use crate::wire::datagram::ENCAPSULATION_LEN;
 use crate::wire::mad::{MemberRecord, Status};
-use crate::{Counters, DownReason, ErrorKind, LinkState, Mtu, PKey, report};
+use crate::{Counters, DownReason, Error, ErrorKind, LinkState, Mtu, PKey, report};
 
 /// An entry of the port's P_Key table: its index and its key.
 pub type Binding = (u16, PKey);
@@ -121,8 +121,16 @@ impl PartitionEntry {
         let mtu = match record.mtu {
             // A replay from InfiniBand carries whole connected-mode messages, whatever the group says.
             _ if max_mtu == Mtu::REASSEMBLED => max_mtu,
-            Some(mtu) if mtu > max_mtu => return Err(DownReason::SlotsTooSmall(mtu)),
-            mtu => mtu.unwrap_or(Mtu::BYTES_2048).min(max_mtu),
+            Some(mtu) if mtu <= max_mtu.min(Mtu::BYTES_4096) => mtu,
+            Some(mtu) => return Err(DownReason::SlotsTooSmall(mtu)),
+            // With a guess, peers could send more than a slot holds, which stops the queue pair.
+            None => {
+                return Err(DownReason::Adapter(Error::new(
+                    ErrorKind::Other,
+                    "the broadcast group's MTU has a code that is not known",
+                    "give the group an MTU of 4096 or less in the subnet manager's configuration",
+                )));
+            }
         };
         (self.parameters, self.mtu) = (*record, mtu.bytes() - ENCAPSULATION_LEN);
         Ok(())
@@ -164,6 +172,42 @@ impl PartitionEntry {
             }
             Err(Status::NO_RECORDS) => DownReason::GroupMissing(pkey),
             _ => DownReason::JoinRefused { pkey, status: Status::INVALID.0 },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::string::ToString;
+
+    use super::*;
+    use crate::link::transport::tests::first_station;
+    use crate::wire::mad::{Mad, Method, Record};
+
+    /// In a MAD: after the SA's header, byte 38 of the MCMemberRecord.
+    const MTU_BYTE: usize = 56 + 38;
+
+    /// The IP MTU that a granted join gives, if its record has this MTU code.
+    fn adopt(code: u8) -> Result<usize, DownReason> {
+        let (method, record) = (Method::GetResponse, Record::Member(MemberRecord::default()));
+        let mut bytes = Mad { method, status: Status::OK, transaction: 1, mask: 0, record }.emit();
+        bytes[MTU_BYTE] = 0x80 | code;
+        let mad = Mad::parse(&bytes).unwrap();
+        let Record::Member(record) = mad.record else { unreachable!() };
+        assert!(record.mtu.is_none() || mad.emit()[MTU_BYTE] == bytes[MTU_BYTE]);
+        let mut partition = PartitionEntry::new(None, None, first_station(), Mtu::BYTES_4096);
+        partition.adopt(&record, Mtu::BYTES_4096).map(|()| partition.mtu)
+    }
+
+    #[test]
+    fn a_group_with_an_omni_path_or_unknown_mtu_keeps_the_partition_down_with_the_reason() {
+        assert_eq!([4, 5].map(adopt), [Ok(2044), Ok(4092)]);
+        // `enum opa_mtu` in Linux's rdma/ib_verbs.h.
+        for (code, words) in
+            [(6, "MTU of 8192"), (7, "MTU of 10240"), (0, "not known"), (8, "not known")]
+        {
+            let reason = adopt(code).unwrap_err().to_string();
+            assert!(reason.contains(words) && reason.contains("4096 or less"), "{reason}");
         }
     }
 }
