@@ -56,12 +56,17 @@ struct Finding {
 }
 
 /// A later finding replaces an earlier one. A check without any counts as skipped.
-pub struct Findings([Finding; TITLES.len()]);
+pub struct Findings {
+    checks: [Finding; TITLES.len()],
+    /// What to run if all is well.
+    command: String,
+}
 
 impl Findings {
-    pub fn new() -> Self {
+    pub fn new(command: String) -> Self {
         let (status, detail) = (Verdict::Skipped, "depends on a check that failed");
-        Self(TITLES.map(|(name, _)| Finding { name, status, detail: detail.into(), remedy: None }))
+        let skipped = |(name, _)| Finding { name, status, detail: detail.into(), remedy: None };
+        Self { checks: TITLES.map(skipped), command }
     }
 
     pub fn pass(&mut self, check: Check, detail: impl Display) {
@@ -78,7 +83,7 @@ impl Findings {
 
     fn record(&mut self, name: Check, status: Verdict, detail: impl Display, remedy: Option<&str>) {
         let (detail, remedy) = (detail.to_string(), remedy.map(with_flags));
-        self.0[name as usize] = Finding { name, status, detail, remedy };
+        self.checks[name as usize] = Finding { name, status, detail, remedy };
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -86,17 +91,17 @@ impl Findings {
     }
 
     fn count(&self, status: Verdict) -> usize {
-        self.0.iter().filter(|finding| finding.status == status).count()
+        self.checks.iter().filter(|finding| finding.status == status).count()
     }
 
     pub fn to_json(&self) -> String {
-        format!("{:#}\n", serde_json::json!({ "ok": self.is_healthy(), "checks": self.0 }))
+        format!("{:#}\n", serde_json::json!({ "ok": self.is_healthy(), "checks": self.checks }))
     }
 }
 
 impl Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for ((_, title), finding) in TITLES.iter().zip(&self.0) {
+        for ((_, title), finding) in TITLES.iter().zip(&self.checks) {
             let status = match finding.status {
                 Verdict::Ok => "ok",
                 Verdict::Warning => "warning",
@@ -109,7 +114,7 @@ impl Display for Findings {
             }
         }
         match self.count(Verdict::Failed) {
-            0 => writeln!(f, "\nReady for `ipoib up`."),
+            0 => writeln!(f, "\nReady for `{}`.", self.command),
             1 => writeln!(f, "\nOne check failed."),
             failed => writeln!(f, "\n{failed} checks failed."),
         }

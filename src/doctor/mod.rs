@@ -10,6 +10,7 @@ use ipoib_netstack::report::Probe;
 use ipoib_netstack::{Config, DownReason, Error, ErrorKind, Link, LinkState};
 
 use self::findings::{Check, Findings};
+use crate::memory::PoolMemory;
 use crate::port::{DeviceName, Port, PortOptions};
 use crate::runtime::Runtime;
 
@@ -20,12 +21,25 @@ const PATIENCE: Duration = Duration::from_secs(20);
 type Fatal = (Check, Error);
 
 pub fn examine(device: &DeviceName, options: PortOptions, config: Config) -> Findings {
-    let mut findings = Findings::new();
+    let mut findings = Findings::new(up_command(device, &options, &config));
     host::check_tun(&mut findings);
     if let Err((check, error)) = bring_up(device, options, config, &mut findings) {
         findings.fail(check, error.cause(), error.remedy());
     }
     findings
+}
+
+/// The command that starts what is examined here, under a name that is free.
+fn up_command(device: &DeviceName, options: &PortOptions, config: &Config) -> String {
+    let memory = &options.pool_memory;
+    let arguments = [
+        host::free_name(),
+        (*device != DeviceName::default()).then(|| format!("--device {device}")),
+        config.pkey.map(|pkey| format!("--pkey {pkey}")),
+        (*memory != PoolMemory::default())
+            .then(|| format!("--pool-memory '{}'", memory.to_string().replace('\'', r"'\''"))),
+    ];
+    arguments.into_iter().flatten().fold("ipoib up".into(), |line, word| line + " " + &word)
 }
 
 /// Opens the port, and brings a real link as far up as it goes.
