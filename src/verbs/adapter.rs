@@ -1,15 +1,16 @@
 //! The adapter's contract, on a verbs port.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::{slice, sync::Arc};
+use std::{mem, slice, sync::Arc};
 
 use ipoib_netstack::adapter::{
     Adapter, AddressHandle, Completion, Event, MAD_LEN, Management, Path, PortInfo, QueueConfig,
     ReceiveRequest, Regions, SendRequest,
 };
-use ipoib_netstack::{Gid, Lid, PKey, Qpn, Rate};
+use ipoib_netstack::{Gid, Guid, Lid, PKey, Qpn, Rate};
 use rustix::event::{Timespec, epoll};
 
 use super::device::{Device, PortAttributes};
@@ -24,9 +25,15 @@ use crate::{Error, ErrorKind, PoolMemory};
 /// Every subnet administrator answers to this GUID under its subnet's prefix.
 const SA_GUID: u64 = 0x0200_0000_0000_0002;
 
+/// No port of an mlx4 adapter is faster than this, in Mb/s.
+const FDR: u32 = 56_000;
+/// The last rate code that mlx4 adapters know.
+const LAST_CLASSIC_RATE: u8 = 10;
+
 const COMPLETIONS: u64 = 0;
 const NOTICES: u64 = 1;
 const ANSWERS: u64 = 2;
+const CHORES: u64 = 3;
 
 pub(crate) struct VerbsPort {
     /// Exists once the pools are registered.
@@ -37,11 +44,12 @@ pub(crate) struct VerbsPort {
     name: String,
     number: u8,
     attributes: PortAttributes,
-    /// Looked up again after the port changes.
-    management_pkey_index: Option<u16>,
+    /// The entries that were read since the port last changed. Each costs a firmware command.
+    pkeys: BTreeMap<u16, PKey>,
     memory: PoolMemory,
     epoll: OwnedFd,
     awaits_interrupt: bool,
+    has_just_attached: bool,
 }
 
 impl VerbsPort {
@@ -56,7 +64,12 @@ impl VerbsPort {
         Self::new(name.to_owned(), device, number, memory)
     }
 
-    fn new(name: String, device: Device, number: u8, memory: &PoolMemory) -> Result<Self, Error> {
+    pub(super) fn new(
+        name: String,
+        device: Device,
+        number: u8,
+        memory: &PoolMemory,
+    ) -> Result<Self, Error> {
         let device = Arc::new(device);
         let port = Self {
             queues: None,
@@ -66,11 +79,12 @@ impl VerbsPort {
             device,
             name,
             number,
-            management_pkey_index: None,
+            pkeys: BTreeMap::new(),
             memory: memory.clone(),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)
                 .map_err(|error| errors::failure("create an epoll descriptor", &error.into()))?,
             awaits_interrupt: false,
+            has_just_attached: false,
         };
         port.watch(port.device.notices(), NOTICES)?;
         port.watch(port.umad.as_fd(), ANSWERS)?;
@@ -88,23 +102,19 @@ impl VerbsPort {
     }
 
     fn sa_address(&mut self) -> SaAddress {
-        if self.management_pkey_index.is_none() {
-            self.management_pkey_index = self.find_default_partition();
-        }
         let mut gid = self.attributes.info.gid.octets();
         gid[8..].copy_from_slice(&SA_GUID.to_be_bytes());
         SaAddress {
             service_level: self.attributes.sm_service_level,
-            pkey_index: self.management_pkey_index.unwrap_or(0),
+            pkey_index: self.find_default_partition().unwrap_or(0),
             gid: self.attributes.needs_grh.then_some(Gid::new(gid)),
         }
     }
 
     /// The index of the default P_Key. Limited membership will do, as the administrator's is full.
-    fn find_default_partition(&self) -> Option<u16> {
-        (0..self.attributes.info.pkey_count).find(|&index| {
-            self.device.pkey(self.number, index).is_ok_and(|key| key.same_partition(PKey::DEFAULT))
-        })
+    fn find_default_partition(&mut self) -> Option<u16> {
+        (0..self.attributes.info.pkey_count)
+            .find(|&index| self.pkey(index).is_ok_and(|key| key.same_partition(PKey::DEFAULT)))
     }
 }
 
@@ -112,7 +122,14 @@ impl VerbsPort {
 /// mlx5 give the code to the adapter unchecked, and mlx5 has only four bits for it.
 fn static_rate(path: Rate, port: Rate) -> Rate {
     match (path.megabits(), port.megabits()) {
+        // A code that we do not know is newer, and so faster, than all that we do.
+        (None, _) => Rate::default(),
         (Some(path), Some(port)) if path >= port => Rate::default(),
+        (Some(path), Some(..=FDR)) => (0..=LAST_CLASSIC_RATE)
+            .map(Rate::from_code)
+            .filter(|rate| rate.megabits() <= Some(path))
+            .max_by_key(|rate| rate.megabits())
+            .unwrap_or_default(),
         _ => path,
     }
 }
@@ -158,24 +175,47 @@ unsafe impl Adapter for VerbsPort {
         let (shared, regions) =
             Shared::new(device, &self.memory, [send_bytes, receive_bytes], [sends, receives])?;
         self.watch(shared.interrupts(), COMPLETIONS)?;
-        self.queues = Some(Queues::new(shared, sends));
+        let queues = Queues::new(shared, self.number, sends)?;
+        self.watch(queues.chores(), CHORES)?;
+        self.queues = Some(queues);
         Ok(regions)
     }
 
     fn port(&mut self) -> Result<PortInfo, Error> {
         self.attributes = discover::query(&self.device, self.number)?;
-        Ok(self.attributes.info)
+        let mut info = self.attributes.info;
+        if info.gid.guid() == Guid::default() {
+            return Err(errors::no_guid(&self.name, self.number));
+        }
+        if self.attributes.is_rate_clamped {
+            info.rate = discover::exact_rate(&self.name, self.number).unwrap_or(info.rate);
+            self.attributes.info = info;
+        }
+        Ok(info)
     }
 
     fn pkey(&mut self, index: u16) -> Result<PKey, Error> {
-        self.device.pkey(self.number, index).map_err(|error| match self.events.check_gone() {
-            true => errors::failure("read the P_Key table", &rustix::io::Errno::NODEV.into()),
-            false => errors::failure(&format!("read entry {index} of the P_Key table"), &error),
-        })
+        if let Some(&pkey) = self.pkeys.get(&index) {
+            return Ok(pkey);
+        }
+        let pkey = self.device.pkey(self.number, index).map_err(|error| {
+            match self.events.check_gone() {
+                true => errors::failure("read the P_Key table", &rustix::io::Errno::NODEV.into()),
+                false => errors::failure(&format!("read entry {index} of the P_Key table"), &error),
+            }
+        })?;
+        self.pkeys.insert(index, pkey);
+        Ok(pkey)
     }
 
     fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error> {
-        registered(&mut self.queues)?.open(self.number, *config)
+        registered(&mut self.queues)?.open(*config, &mut self.events)
+    }
+
+    fn stop_queue(&mut self, queue: Qpn) {
+        if let Some(Err(error)) = self.queues.as_mut().map(|it| it.stop(queue, &mut self.events)) {
+            log::debug!("stopping queue pair {queue}: {error}");
+        }
     }
 
     fn restart_queue(&mut self, queue: Qpn) -> Result<(), Error> {
@@ -205,6 +245,7 @@ unsafe impl Adapter for VerbsPort {
 
     fn attach(&mut self, queue: Qpn, group: Gid, lid: Lid) -> Result<(), Error> {
         let attached = registered(&mut self.queues)?.pair(queue)?.attach(group, lid);
+        self.has_just_attached = true;
         attached.map_err(|error| errors::failure(&format!("attach to group {group}"), &error))
     }
 
@@ -240,17 +281,20 @@ unsafe impl Adapter for VerbsPort {
     }
 
     fn poll_event(&mut self) -> Option<Event> {
+        if let Some(queues) = &mut self.queues {
+            queues.do_chore(&mut self.events);
+        }
         let event = self.events.next()?;
-        if matches!(event, Event::PortChanged | Event::Reregister) {
-            self.management_pkey_index = None;
-            // A failure here means that `Gone` follows.
+        if matches!(event, Event::PortDown | Event::PortChanged | Event::Reregister) {
+            self.pkeys.clear();
+            // The caller meets any failure when it reads the port itself.
             let _ = self.port();
         }
         Some(event)
     }
 
     fn arm(&mut self) {
-        let mut buffer = [MaybeUninit::uninit(); 3];
+        let mut buffer = [MaybeUninit::uninit(); 4];
         let ready = epoll::wait(&self.epoll, &mut buffer, Some(&Timespec::default()));
         for event in ready.map_or(&[][..], |(ready, _)| ready) {
             match ({ event.data }.u64(), &self.queues) {
@@ -259,7 +303,9 @@ unsafe impl Adapter for VerbsPort {
                     self.awaits_interrupt = false;
                 }
                 (NOTICES, _) => self.events.read(),
-                _ => self.umad.expect_packet(),
+                (ANSWERS, _) => self.umad.expect_packet(),
+                // The next `poll_event` does the chore.
+                _ => {}
             }
         }
         if let Some(queues) = self.queues.as_ref().filter(|_| !self.awaits_interrupt) {
@@ -277,7 +323,9 @@ impl Management for VerbsPort {
     }
 
     fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool {
-        self.umad.receive(mad)
+        // A granted join leads to an attach, which is a firmware command. So the next answer waits
+        // a turn, in which receives are served. The descriptor stays readable meanwhile.
+        !mem::take(&mut self.has_just_attached) && self.umad.receive(mad)
     }
 }
 
@@ -299,5 +347,15 @@ mod tests {
         assert_eq!(static_rate(gbps_200, gbps_56), unpaced);
         assert_eq!(static_rate(gbps_10, gbps_56), gbps_10);
         assert_eq!(static_rate(gbps_56, Rate::default()), gbps_56);
+        assert_eq!(static_rate(Rate::from_code(63), gbps_56), unpaced);
+    }
+
+    #[test]
+    fn a_port_that_may_be_an_mlx4s_is_paced_at_the_next_rate_that_those_know() {
+        let rate = |gigabits: u32| Rate::from_megabits(gigabits * 1000).unwrap();
+        for (path, paced) in [(14, 10), (25, 20), (28, 20), (50, 40), (30, 30), (5, 5)] {
+            assert_eq!(static_rate(rate(path), rate(56)), rate(paced));
+            assert_eq!(static_rate(rate(path), rate(100)), rate(path));
+        }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::os::fd::BorrowedFd;
-use std::{io, ptr::NonNull, slice};
+use std::{io, ptr::NonNull, slice, sync::Once};
 
 use ibverbs_sys as ffi;
 use ipoib_netstack::adapter::{PortInfo, PortState};
@@ -12,6 +12,8 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 /// `IBV_QPF_GRH_REQUIRED`, which the generated bindings lack.
 const GRH_REQUIRED: u8 = 1;
+/// The highest `active_speed`. The kernel reports faster lanes as this too.
+const NDR: u8 = 128;
 
 /// Owns one libibverbs object. Whoever holds it drops it before the objects that it was made from.
 pub(super) struct Owned<T> {
@@ -78,6 +80,8 @@ pub(super) struct PortAttributes {
     pub(super) sm_service_level: u8,
     /// Whether every packet needs a GRH, as on a virtual function, which shares its port's LID.
     pub(super) needs_grh: bool,
+    /// Whether the port may be faster than `info` says.
+    pub(super) is_rate_clamped: bool,
 }
 
 /// An asynchronous event, already acknowledged.
@@ -102,6 +106,7 @@ pub(super) struct Device {
 impl Device {
     /// Calls libibverbs directly: `ibverbs::Device::open` refuses an adapter whose port 1 is down.
     pub(super) fn open(name: &str) -> io::Result<Self> {
+        protect_from_fork();
         let context = open_context(name)?;
         let mut attributes = ffi::ibv_device_attr::default();
         // SAFETY: the context is live.
@@ -144,9 +149,10 @@ impl Device {
         // SAFETY: the context is live, and the old structure is a prefix of the present one.
         check(unsafe { ffi::ibv_query_port(self.context(), number, (&raw mut port).cast()) })?;
         let is_infiniband = u32::from(port.link_layer) != ffi::IBV_LINK_LAYER_ETHERNET;
-
-        let mut info =
-            PortInfo::new(if is_infiniband { self.gid(number)? } else { Gid::default() });
+        // An Ethernet port may have no GID, and must still be known for what it is.
+        let gid =
+            if is_infiniband { self.gid(number)? } else { self.gid(number).unwrap_or_default() };
+        let mut info = PortInfo::new(gid);
         info.state = match port.state {
             ffi::ibv_port_state::IBV_PORT_ACTIVE | ffi::ibv_port_state::IBV_PORT_ACTIVE_DEFER => {
                 PortState::Active
@@ -161,8 +167,13 @@ impl Device {
         info.mtu = u8::try_from(port.active_mtu).ok().and_then(Mtu::from_code).unwrap_or(info.mtu);
         info.rate = rate(port.active_width, port.active_speed);
         info.pkey_count = port.pkey_tbl_len;
-        let needs_grh = port.flags & GRH_REQUIRED != 0;
-        Ok(PortAttributes { info, is_infiniband, sm_service_level: port.sm_sl, needs_grh })
+        Ok(PortAttributes {
+            info,
+            is_infiniband,
+            sm_service_level: port.sm_sl,
+            needs_grh: port.flags & GRH_REQUIRED != 0,
+            is_rate_clamped: port.active_speed == NDR,
+        })
     }
 
     fn gid(&self, port: u8) -> io::Result<Gid> {
@@ -214,6 +225,18 @@ impl Device {
     }
 }
 
+/// On an old kernel, a write after `fork` moves our page of a provider's ring away from the adapter.
+/// This makes the providers keep their rings from the child. On a newer kernel it does nothing.
+fn protect_from_fork() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // SAFETY: it takes no argument, and comes before every registration of ours.
+        if let Err(error) = check(unsafe { ffi::ibv_fork_init() }) {
+            log::debug!("the adapter's queues may not survive a fork: {error}");
+        }
+    });
+}
+
 fn open_context(name: &str) -> io::Result<Owned<ffi::ibv_context>> {
     let mut count = 0;
     // SAFETY: the call only writes the count.
@@ -253,7 +276,7 @@ fn rate(width: u8, speed: u8) -> Rate {
         16 => 14_000,
         32 => 25_000,
         64 => 50_000,
-        128 => 100_000,
+        NDR => 100_000,
         _ => 0,
     };
     Rate::from_megabits(lanes * lane_megabits).unwrap_or_default()
@@ -262,6 +285,13 @@ fn rate(width: u8, speed: u8) -> Rate {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fork_is_made_safe_before_any_adapter_is_opened() {
+        assert!(Device::open("no_such_hca").is_err());
+        // SAFETY: it takes no argument.
+        assert_ne!(unsafe { ffi::ibv_is_fork_initialized() }, ffi::IBV_FORK_DISABLED);
+    }
 
     #[test]
     fn widths_and_speeds_give_the_rates_that_ibstat_prints() {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io, ops::RangeInclusive};
 
+use ipoib_netstack::Rate;
 use ipoib_netstack::adapter::PortState;
 
 use super::device::{Device, PortAttributes};
@@ -46,6 +47,17 @@ fn describe_port(name: &str, device: &Device, port: u8) -> String {
 
 pub(super) fn query(device: &Device, port: u8) -> Result<PortAttributes, Error> {
     device.port(port).map_err(|error| errors::failure("query the port", &error))
+}
+
+/// The port's rate as sysfs has it.
+pub(super) fn exact_rate(name: &str, port: u8) -> Option<Rate> {
+    parse_rate(&fs::read_to_string(format!("{SYSFS}/{name}/ports/{port}/rate")).ok()?)
+}
+
+/// Reads `800 Gb/sec (4X XDR)`.
+fn parse_rate(text: &str) -> Option<Rate> {
+    let gigabits: u32 = text.split_once(" Gb/sec")?.0.parse().ok()?;
+    Rate::from_megabits(gigabits.checked_mul(1000)?)
 }
 
 fn ports(device: &Device) -> RangeInclusive<u8> {
@@ -95,11 +107,20 @@ fn or_soft(kind: ErrorKind, cause: &str, remedy: &str) -> Error {
     Error::new(kind, cause.to_owned(), remedy)
 }
 
+/// An adapter is missing. In the kernel's exclusive mode it may belong to another network namespace.
+fn not_found(cause: &str, remedy: &str) -> Error {
+    let elsewhere = match says("/sys/module/ib_core/parameters/netns_mode".into(), "N") {
+        true => "move the adapter to this network namespace with `rdma dev set DEV netns NAME`, ",
+        false => "",
+    };
+    or_soft(ErrorKind::NotFound, cause, &format!("{elsewhere}{remedy}"))
+}
+
 fn hidden_from_libibverbs(name: &str) -> Error {
     let cause = format!("the kernel has the adapter {name}, but libibverbs cannot use it");
     let remedy = "run `modprobe ib_uverbs`, install ibverbs-providers, \
                   in Docker pass `--device /dev/infiniband`";
-    or_soft(ErrorKind::NotFound, &cause, remedy)
+    not_found(&cause, remedy)
 }
 
 pub(super) fn first_active() -> Result<(String, Device, u8), Error> {
@@ -124,8 +145,7 @@ pub(super) fn first_active() -> Result<(String, Device, u8), Error> {
     if let Some(name) = entries(SYSFS).next() {
         return Err(hidden_from_libibverbs(&name));
     }
-    let remedy = "load the adapter's driver (such as mlx5_ib)";
-    Err(or_soft(ErrorKind::NotFound, "no InfiniBand port was found", remedy))
+    Err(not_found("no InfiniBand port was found", "load the adapter's driver (such as mlx5_ib)"))
 }
 
 /// With no port given, the first active InfiniBand one, or else the first that could become so.
@@ -140,7 +160,7 @@ pub(super) fn named(name: &str, port: Option<u8>) -> Result<(Device, u8), Error>
             false => &format!("choose one of {}", names.join(", ")),
         };
         let cause = format!("there is no InfiniBand adapter called {name}");
-        return Err(or_soft(ErrorKind::NotFound, &cause, remedy));
+        return Err(not_found(&cause, remedy));
     }
 
     let device = open(name)?;
@@ -163,4 +183,16 @@ pub(super) fn named(name: &str, port: Option<u8>) -> Result<(Device, u8), Error>
         return Err(or_soft(ErrorKind::InvalidInput, &cause, remedy));
     }
     Ok((device, port))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sysfs_gives_the_rates_of_xdr_ports() {
+        let texts = ["800 Gb/sec (4X XDR)\n", "200 Gb/sec (1X XDR)\n", "4294967295 Gb/sec", ""];
+        let rates = texts.map(|text| parse_rate(text).and_then(Rate::megabits));
+        assert_eq!(rates, [Some(800_000), Some(200_000), None, None]);
+    }
 }

@@ -41,6 +41,13 @@ pub(super) fn failure(action: &str, error: &io::Error) -> Error {
 pub(super) fn node(path: &Path, error: &io::Error) -> Error {
     let action = format!("open {}", path.display());
     let (kind, remedy) = match error.kind() {
+        // A file's permissions give EACCES. This comes from a namespace or a cgroup, even to root.
+        _ if Errno::from_io_error(error) == Some(Errno::PERM) => (
+            ErrorKind::PermissionDenied,
+            "if `rdma system` says `netns exclusive`, move the adapter here with \
+             `rdma dev set DEV netns NAME`; else allow the device in this cgroup \
+             (in Docker, pass `--device /dev/infiniband`)",
+        ),
         io::ErrorKind::PermissionDenied => (
             ErrorKind::PermissionDenied,
             "run as root, or give this user read and write permission with a udev rule \
@@ -54,6 +61,16 @@ pub(super) fn node(path: &Path, error: &io::Error) -> Error {
     Error::new(kind, format!("cannot {action}: {error}"), remedy)
 }
 
+/// The MAC and the DHCP identity derive from the GUID, so all such ports would share theirs.
+pub(super) fn no_guid(name: &str, port: u8) -> Error {
+    Error::new(
+        ErrorKind::NotReady,
+        format!("{name}:{port} has no GUID yet, as on a new virtual function"),
+        "on the host, run `ip link set PF vf N node_guid GUID port_guid GUID`, and bind the \
+         function's driver again",
+    )
+}
+
 /// A queue pair could not be made ready.
 pub(super) fn start(config: &QueueConfig, error: &io::Error) -> Error {
     let is_controlled = config.qkey.get() >> 31 == 1;
@@ -61,8 +78,8 @@ pub(super) fn start(config: &QueueConfig, error: &io::Error) -> Error {
         return Error::new(
             ErrorKind::PermissionDenied,
             format!("Q_Key {} is a controlled one, which needs CAP_NET_RAW", config.qkey),
-            "grant that capability, run `rdma system set privileged-qkey on`, \
-             or give the partition a Q_Key below 0x80000000",
+            "give the partition a Q_Key below 0x80000000, or grant that capability and do not \
+             let the driver change its user, which drops it",
         );
     }
     failure("make a queue pair ready", error)
@@ -82,11 +99,13 @@ pub(super) fn registration(memory: &PoolMemory, len: usize, error: &io::Error) -
         (Some(Errno::NOMEM), _) => {
             "free some memory, or raise the locked-memory limit (`ulimit -l`)"
         }
-        (_, PoolMemory::File(_)) => {
+        (_, PoolMemory::Heap | PoolMemory::HugePages) => {
+            "the adapter's driver may give the reason in `dmesg`"
+        }
+        _ => {
             "the kernel will not pin this mapping: name a file on hugetlbfs or in /dev/shm, \
              or a device whose memory has ordinary pages"
         }
-        _ => "the adapter's driver may give the reason in `dmesg`",
     };
     let cause = format!("the memory cannot be registered ({len} bytes of {memory}): {error}");
     Error::new(ErrorKind::Memory, cause, remedy)
@@ -112,8 +131,8 @@ fn locked_memory(needed: usize, limit: u64) -> Error {
 /// The completion queue gave something that a working adapter never writes.
 pub(super) fn incoherent(found: fmt::Arguments<'_>) -> Error {
     Error::new(
-        ErrorKind::Other,
-        format!("polling the completion queue gave {found}"),
+        ErrorKind::Memory,
+        format!("DMA is not cache-coherent: polling the completion queue gave {found}"),
         "check that DMA on this bus is cache-coherent, and see `dmesg`",
     )
 }
@@ -121,6 +140,15 @@ pub(super) fn incoherent(found: fmt::Arguments<'_>) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn root_is_advised_only_where_a_files_permissions_are_to_blame() {
+        let remedy = |errno: Errno| node(Path::new("umad0"), &errno.into()).remedy().to_owned();
+        assert!(remedy(Errno::ACCESS).contains("run as root"));
+        assert!(
+            remedy(Errno::PERM).contains("rdma dev set") && !remedy(Errno::PERM).contains("root")
+        );
+    }
 
     #[test]
     fn the_locked_memory_error_gives_both_figures_and_a_limit_that_suffices() {

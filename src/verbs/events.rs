@@ -14,7 +14,7 @@ use super::errors;
 /// How often notices are read while the link is too busy to sleep. Every poll would be too slow.
 const READ_INTERVAL: Duration = Duration::from_millis(10);
 /// Adapters announce a drained queue pair within microseconds, if they do so at all.
-const DRAIN_LIMIT: Duration = Duration::from_millis(100);
+pub(super) const DRAIN_LIMIT: Duration = Duration::from_millis(100);
 
 pub(super) struct Events {
     device: Arc<Device>,
@@ -93,12 +93,20 @@ impl Events {
         self.pending.retain(|&event| event != Event::QueueFailed(queue));
     }
 
+    /// Whether a stopped queue pair has completed every receive that it took.
+    pub(super) fn is_drained(&self, queue: Qpn) -> bool {
+        self.drained.contains(&queue) || self.is_gone
+    }
+
+    pub(super) fn has_failed(&self, queue: Qpn) -> bool {
+        self.failed.contains(&queue)
+    }
+
     /// Waits until a stopped queue pair has completed every receive that it took.
     pub(super) fn await_drained(&mut self, queue: Qpn) {
         let deadline = Instant::now() + DRAIN_LIMIT;
         self.read();
-        while !self.drained.contains(&queue)
-            && !self.is_gone
+        while !self.is_drained(queue)
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
             let mut notices = [PollFd::from_borrowed_fd(self.device.notices(), PollFlags::IN)];

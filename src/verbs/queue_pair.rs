@@ -27,6 +27,8 @@ pub(super) enum Health {
 
 pub(super) struct QueuePair {
     raw: *mut ffi::ibv_qp,
+    /// The last state that it was put in. The adapter may have left it.
+    state: ffi::ibv_qp_state::Type,
     port: u8,
     config: QueueConfig,
     groups: BTreeSet<(Gid, Lid)>,
@@ -61,7 +63,7 @@ impl QueuePair {
         }
         // hfi1 and qib grant none without failing, and would then ignore the inline flag.
         config.max_inline = config.max_inline.min(init.cap.max_inline_data);
-        Ok(Self { raw, port, config, groups: BTreeSet::new(), shared })
+        Ok(Self { raw, state: IBV_QPS_RESET, port, config, groups: BTreeSet::new(), shared })
     }
 
     pub(super) fn raw(&self) -> *mut ffi::ibv_qp {
@@ -91,9 +93,27 @@ impl QueuePair {
 
     /// From reset to ready.
     pub(super) fn start(&mut self) -> io::Result<()> {
-        self.enter(IBV_QPS_INIT, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY)?;
-        self.enter(IBV_QPS_RTR, Mask(0))?;
-        self.enter(IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN)
+        while !self.is_started() {
+            self.advance()?;
+        }
+        Ok(())
+    }
+
+    /// Whether it has been taken from reset to ready, whatever has happened to it since.
+    pub(super) fn is_started(&self) -> bool {
+        self.state == IBV_QPS_RTS
+    }
+
+    /// One of the three commands of [`Self::start`].
+    pub(super) fn advance(&mut self) -> io::Result<()> {
+        match self.state {
+            IBV_QPS_INIT => self.enter(IBV_QPS_RTR, Mask(0)),
+            IBV_QPS_RTR => self.enter(IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN),
+            _ => self.enter(
+                IBV_QPS_INIT,
+                Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY,
+            ),
+        }
     }
 
     /// From [`Health::SendStopped`] to ready.
@@ -121,7 +141,9 @@ impl QueuePair {
         };
         let mask = (mask | Mask::IBV_QP_STATE).0 as c_int;
         // SAFETY: the queue pair is live.
-        check(unsafe { ffi::ibv_modify_qp(self.raw, &mut attributes, mask) })
+        check(unsafe { ffi::ibv_modify_qp(self.raw, &mut attributes, mask) })?;
+        self.state = state;
+        Ok(())
     }
 
     pub(super) fn attach(&mut self, group: Gid, lid: Lid) -> io::Result<()> {

@@ -1,7 +1,8 @@
 //! The data path: posting, polling, and stopping a queue pair without losing a completion.
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use ibverbs_sys as ffi;
@@ -16,6 +17,7 @@ use super::events::Events;
 use super::ledger::{Receives, Sends, Tag};
 use super::queue_pair::{Address, Health, QueuePair};
 use super::shared::Shared;
+use super::workshop::Workshop;
 use crate::{Error, ErrorKind};
 
 struct Queue {
@@ -43,11 +45,13 @@ impl Batching {
     }
 }
 
-/// The first three fields are in the order in which they must be dropped.
+/// The first four fields are in the order in which they must be dropped.
 pub(super) struct Queues {
     queues: BTreeMap<Qpn, Queue>,
+    workshop: Workshop,
     addresses: Vec<Option<Address>>,
     pub(super) shared: Arc<Shared>,
+    port: u8,
     free_addresses: Vec<u32>,
     receives: Receives,
     /// What the completion queue has room for, over all queue pairs.
@@ -66,10 +70,13 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub(super) fn new(shared: Shared, sends: u32) -> Self {
+    pub(super) fn new(shared: Shared, port: u8, sends: u32) -> Result<Self, Error> {
         let requests = sends as usize + shared.receive_depth as usize;
-        Self {
+        let shared = Arc::new(shared);
+        Ok(Self {
             queues: BTreeMap::new(),
+            workshop: Workshop::new(Arc::clone(&shared), port)?,
+            port,
             addresses: Vec::new(),
             free_addresses: Vec::new(),
             receives: Receives::new(shared.receive_depth),
@@ -83,8 +90,36 @@ impl Queues {
             send_batching: Batching::default(),
             receive_batching: Batching::default(),
             poll_batching: Batching::default(),
-            shared: Arc::new(shared),
+            shared,
+        })
+    }
+
+    /// Readable when [`Self::do_chore`] has something to do.
+    pub(super) fn chores(&self) -> BorrowedFd<'_> {
+        self.workshop.as_fd()
+    }
+
+    /// Gives the adapter at most one command, to prepare a spare queue pair or to destroy a closed one.
+    #[inline]
+    pub(super) fn do_chore(&mut self, events: &mut Events) {
+        if let Some(pair) = self.workshop.step(events) {
+            self.destroy(pair, events);
         }
+    }
+
+    /// Destroying a pair purges its completions, so they are saved first. It has been drained.
+    #[cold]
+    fn destroy(&mut self, pair: QueuePair, events: &mut Events) {
+        while self.collect(CHAIN_LEN, events) == CHAIN_LEN {}
+        events.forget_queue(pair.number());
+    }
+
+    /// Frees at once what spare and closed queue pairs hold. Returns whether there were any.
+    fn clear_workshop(&mut self, events: &mut Events) -> bool {
+        let pairs = self.workshop.clear(events);
+        let had_any = !pairs.is_empty();
+        pairs.into_iter().for_each(|pair| self.destroy(pair, events));
+        had_any
     }
 
     pub(super) fn pair(&mut self, number: Qpn) -> Result<&mut QueuePair, Error> {
@@ -98,7 +133,11 @@ impl Queues {
         })
     }
 
-    pub(super) fn open(&mut self, port: u8, mut config: QueueConfig) -> Result<Qpn, Error> {
+    pub(super) fn open(
+        &mut self,
+        mut config: QueueConfig,
+        events: &mut Events,
+    ) -> Result<Qpn, Error> {
         if self.shared.receive_queue().is_none() && !self.queues.is_empty() {
             return Err(Error::new(
                 ErrorKind::Exhausted,
@@ -108,12 +147,33 @@ impl Queues {
         }
         let limit = self.shared.device.limits.queue_depth.min(self.send_limit as u32);
         config.send_depth = config.send_depth.min(limit).max(1);
-        let mut pair = QueuePair::new(Arc::clone(&self.shared), port, config)
-            .map_err(|error| errors::failure("create a queue pair", &error))?;
-        pair.start().map_err(|error| errors::start(&config, &error))?;
+        // A second queue pair in a partition is a guest's, and more guests are likely.
+        if self.queues.values().any(|queue| is_guest_beside(&config, queue.pair.config())) {
+            self.workshop.stock(config);
+        }
+        let pair = match self.workshop.take(&config, events) {
+            Some(spare) => spare,
+            None => match self.make(config) {
+                Err(_) if self.clear_workshop(events) => self.make(config)?,
+                made => made?,
+            },
+        };
         let (number, sends) = (pair.number(), Sends::new(config.send_depth as usize));
         self.queues.insert(number, Queue { pair, sends, is_stopped: false });
         Ok(number)
+    }
+
+    fn make(&self, config: QueueConfig) -> Result<QueuePair, Error> {
+        let mut pair = QueuePair::new(Arc::clone(&self.shared), self.port, config)
+            .map_err(|error| errors::failure("create a queue pair", &error))?;
+        pair.start().map_err(|error| errors::start(&config, &error))?;
+        Ok(pair)
+    }
+
+    /// A reset ends even the sends that the adapter will not flush.
+    pub(super) fn stop(&mut self, number: Qpn, events: &mut Events) -> Result<(), Error> {
+        self.queue(number)?.is_stopped = true;
+        self.reset(number, events)
     }
 
     pub(super) fn restart(&mut self, number: Qpn, events: &mut Events) -> Result<(), Error> {
@@ -134,6 +194,14 @@ impl Queues {
     }
 
     pub(super) fn close(&mut self, number: Qpn, events: &mut Events) {
+        // One with its own receive queue must hand back its buffers before the next can be opened.
+        if self.shared.receive_queue().is_some()
+            && self.workshop.has_room()
+            && let Entry::Occupied(queue) = self.queues.entry(number)
+            && queue.get().sends.len() == 0
+        {
+            return self.workshop.retire(queue.remove().pair);
+        }
         if let Err(error) = self.reset(number, events) {
             log::debug!("closing queue pair {number}: {error}");
         }
@@ -370,6 +438,10 @@ impl Drop for Queues {
             self.poll_batching.mean(),
         );
     }
+}
+
+fn is_guest_beside(new: &QueueConfig, open: &QueueConfig) -> bool {
+    (new.pkey_index, new.qkey, new.max_inline) == (open.pkey_index, open.qkey, 0)
 }
 
 fn received(entry: &ffi::ibv_wc) -> Received {

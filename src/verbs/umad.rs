@@ -1,43 +1,44 @@
-//! Requests to the subnet administrator, through libibumad.
+//! Requests to the subnet administrator, through the kernel's `umad` device (rdma/ib_user_mad.h).
+//!
+//! libibumad is not used: it cannot open `umad64` or above, or an adapter with a long name, and it
+//! hides the reason for a failure.
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, c_char, c_int, c_long, c_void};
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::{fs, io, ptr};
+use std::os::unix::fs::OpenOptionsExt;
 
 use ipoib_netstack::adapter::MAD_LEN;
 use ipoib_netstack::{Gid, Lid, QKey, Qpn};
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
 use super::{discover, errors};
 use crate::{Error, ErrorKind};
 
-const SA_CLASS: c_int = 3;
-const SA_CLASS_VERSION: c_int = 2;
-/// The kernel passes on an answer only while it remembers the request.
-const ANSWER_WINDOW_MS: c_int = 3000;
+const SA_CLASS: u8 = 3;
+const SA_CLASS_VERSION: u8 = 2;
+/// The kernel passes on an answer only while it remembers the request. This is a link's longest wait.
+const ANSWER_WINDOW_MS: u32 = 4000;
 
-#[link(name = "ibumad")]
-unsafe extern "C" {
-    fn umad_open_port(device: *const c_char, port: c_int) -> c_int;
-    fn umad_close_port(port: c_int) -> c_int;
-    safe fn umad_size() -> usize;
-    fn umad_register(
-        port: c_int,
-        class: c_int,
-        version: c_int,
-        rmpp: u8,
-        methods: *mut c_long,
-    ) -> c_int;
-    fn umad_send(
-        port: c_int,
-        agent: c_int,
-        packet: *mut c_void,
-        len: c_int,
-        timeout_ms: c_int,
-        retries: c_int,
-    ) -> c_int;
-    fn umad_recv(port: c_int, packet: *mut c_void, len: *mut c_int, timeout_ms: c_int) -> c_int;
+/// `IB_USER_MAD_REGISTER_AGENT2`, which also selects the header that has a P_Key index.
+const REGISTER_AGENT: Opcode = opcode::read_write::<Registration>(0x1b, 4);
+
+/// `struct ib_user_mad_reg_req2`.
+#[repr(C, align(8))]
+#[derive(Default)]
+struct Registration {
+    agent: u32,
+    qpn: u32,
+    class: u8,
+    class_version: u8,
+    reserved: u16,
+    flags: u32,
+    /// With none, the agent receives only answers.
+    methods: [u64; 2],
+    oui: u32,
+    rmpp_version: u8,
+    padding: [u8; 3],
 }
 
 /// `struct ib_user_mad` up to its data. Byte arrays are big-endian.
@@ -70,6 +71,17 @@ struct Packet {
     mad: [u8; MAD_LEN],
 }
 
+const PACKET_LEN: usize = 64 + MAD_LEN;
+
+impl Packet {
+    fn bytes(&mut self) -> &mut [u8; PACKET_LEN] {
+        const { assert!(size_of::<Self>() == PACKET_LEN) };
+        // SAFETY: the fields are integers that add up to that size, so there is no padding and any
+        // bytes are valid.
+        unsafe { &mut *(&raw mut *self).cast() }
+    }
+}
+
 /// What it takes, besides a LID, to reach the subnet administrator.
 #[derive(Clone, Copy)]
 pub(super) struct SaAddress {
@@ -80,16 +92,14 @@ pub(super) struct SaAddress {
 }
 
 pub(super) struct Umad {
-    /// libibumad's port id is the descriptor itself.
-    fd: c_int,
-    agent: c_int,
+    file: File,
+    agent: u32,
     /// Requests that have yet to come back, answered or timed out. At zero, no read is needed.
     due: usize,
 }
 
 impl Umad {
     pub(super) fn open(device: &str, port: u8) -> Result<Self, Error> {
-        // Asked about a port without a node, libibumad would print to stderr.
         let node = discover::umad_node(device, port).ok_or_else(|| {
             Error::new(
                 ErrorKind::NotFound,
@@ -97,27 +107,19 @@ impl Umad {
                 "load the module with `modprobe ib_umad`",
             )
         })?;
-        let unusable = |error: io::Error| errors::node(&node, &error);
-        // libibumad reports every failure to open as EIO.
-        fs::File::options().read(true).write(true).open(&node).map_err(unusable)?;
-
-        let name = CString::new(device).map_err(|error| unusable(error.into()))?;
-        // SAFETY: the name is a C string.
-        let fd = non_negative(unsafe { umad_open_port(name.as_ptr(), port.into()) })
-            .map_err(unusable)?;
-        let mut umad = Self { fd, agent: 0, due: 0 };
-        fcntl_setfd(&umad, FdFlags::CLOEXEC).map_err(|error| unusable(error.into()))?;
-        if umad_size() != size_of::<Header>() {
-            return Err(unusable(io::ErrorKind::Unsupported.into()));
-        }
-        // SAFETY: the port is open. With no methods, the agent receives only answers.
-        let agent = unsafe { umad_register(fd, SA_CLASS, SA_CLASS_VERSION, 0, ptr::null_mut()) };
-        umad.agent = non_negative(agent).map_err(unusable)?;
-        Ok(umad)
+        let file = (File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK))
+            .open(&node)
+            .map_err(|error| errors::node(&node, &error))?;
+        let agent = register(&file).map_err(|error| {
+            errors::failure(&format!("register an agent on {}", node.display()), &error)
+        })?;
+        Ok(Self { file, agent, due: 0 })
     }
 
     pub(super) fn send(&mut self, to: Lid, sa: SaAddress, mad: &[u8; MAD_LEN]) -> io::Result<()> {
         let header = Header {
+            agent: self.agent,
+            timeout_ms: ANSWER_WINDOW_MS,
             qpn: Qpn::MANAGEMENT.get().to_be_bytes(),
             qkey: QKey::MANAGEMENT.get().to_be_bytes(),
             lid: to.get().to_be_bytes(),
@@ -127,12 +129,7 @@ impl Umad {
             pkey_index: sa.pkey_index,
             ..Header::default()
         };
-        let mut packet = Packet { header, mad: *mad };
-        let packet = (&raw mut packet).cast();
-        // SAFETY: the packet is a header of the size that `open` checked, and that many bytes more.
-        non_negative(unsafe {
-            umad_send(self.fd, self.agent, packet, MAD_LEN as c_int, ANSWER_WINDOW_MS, 0)
-        })?;
+        self.file.write_all(Packet { header, mad: *mad }.bytes())?;
         self.due += 1;
         Ok(())
     }
@@ -141,9 +138,7 @@ impl Umad {
     pub(super) fn receive(&mut self, mad: &mut [u8; MAD_LEN]) -> bool {
         while self.due > 0 {
             let mut packet = Packet { header: Header::default(), mad: [0; MAD_LEN] };
-            let mut len = MAD_LEN as c_int;
-            // SAFETY: the packet is a header of the size that `open` checked, and `len` bytes more.
-            if unsafe { umad_recv(self.fd, (&raw mut packet).cast(), &mut len, 0) } < 0 {
+            if self.file.read(packet.bytes()).is_err() {
                 break;
             }
             self.due -= 1;
@@ -163,18 +158,27 @@ impl Umad {
 
 impl AsFd for Umad {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor stays open until this is dropped.
-        unsafe { BorrowedFd::borrow_raw(self.fd) }
+        self.file.as_fd()
     }
 }
 
-impl Drop for Umad {
-    fn drop(&mut self) {
-        // SAFETY: the port is open, and is not used again. Closing it unregisters the agent.
-        unsafe { umad_close_port(self.fd) };
-    }
+/// Returns the new agent's number. Closing the file ends the agent.
+fn register(file: &File) -> io::Result<u32> {
+    let (qpn, class, class_version) = (Qpn::MANAGEMENT.get(), SA_CLASS, SA_CLASS_VERSION);
+    let mut request = Registration { qpn, class, class_version, ..Registration::default() };
+    // SAFETY: the kernel reads and writes one such structure, whose size is part of the opcode.
+    unsafe { ioctl(file, Updater::<REGISTER_AGENT, _>::new(&mut request)) }?;
+    Ok(request.agent)
 }
 
-fn non_negative(result: c_int) -> io::Result<c_int> {
-    if result < 0 { Err(io::Error::from_raw_os_error(-result)) } else { Ok(result) }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_registration_keeps_the_kernels_reason() {
+        let error = register(&File::open("/dev/null").unwrap()).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::ENOTTY));
+        assert!(!errors::failure("register", &error).remedy().contains("root"));
+    }
 }

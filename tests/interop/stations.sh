@@ -29,6 +29,8 @@ queue_pair_of() { driver_status ours ".stations[] | select(.mac == \"$(guest_mac
 
 has_no_station() { driver_status ours "all(.stations[]; .mac != \"$(guest_mac "$1")\")" >/dev/null; }
 
+has_queue_pairs() { (($(counter vib1 live_qps) == $1)); }
+
 macvlans_reach_and_are_reached() {
 	add_macvlan 11
 	add_macvlan 12
@@ -80,7 +82,8 @@ only_the_guest_that_left_ages_out() {
 
 the_refused_guest_takes_its_place() {
 	wait_for 20 all_answer g14 10.0.0.1 fd00::1
-	equals "$(counter vib1 live_qps)" 4
+	# Four stations, and the two spares.
+	wait_for 20 has_queue_pairs 6
 }
 
 sixty_four_guests_work() {
