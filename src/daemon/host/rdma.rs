@@ -1,0 +1,235 @@
+//! What the kernel knows of a real port beyond our own use of it: its losses, and its other users.
+//!
+//! The kernel asks the adapter's firmware for both, so neither belongs on the data thread.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use netlink_packet_core::{DefaultNla, NLM_F_DUMP, NlasIterator, parse_u32};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
+
+use super::netlink::{Request, find, to_bytes};
+use crate::port::DeviceName;
+
+const SYSFS: &str = "/sys/class/infiniband";
+
+// From rdma/rdma_netlink.h. A message's type is its client, here 5, and then its command.
+const GET_DEVICES: u16 = 5 << 10 | 1;
+const GET_QUEUE_PAIRS: u16 = 5 << 10 | 10;
+const GET_DOMAINS: u16 = 5 << 10 | 14;
+const DEVICE_INDEX: u16 = 1;
+const DEVICE_NAME: u16 = 2;
+const PORT: u16 = 3;
+const QUEUE_PAIRS: u16 = 19;
+const TYPE: u16 = 26;
+const STATE: u16 = 27;
+const PID: u16 = 28;
+const KERNEL_MODULE: u16 = 29;
+const DOMAINS: u16 = 46;
+// From `enum ib_qp_type` and `enum ib_qp_state`.
+const MANAGEMENT: u8 = 1;
+const DATAGRAM: u8 = 4;
+const RESET: u8 = 0;
+
+/// The most messages that are read of one list. Each holds a hundred entries or more.
+const MAX_MESSAGES: usize = 1024;
+
+impl DeviceName {
+    /// What the adapter has counted for all users of the port. Empty if it has no such counter.
+    pub(crate) fn port_wide_counters(&self) -> Vec<(&'static str, u64)> {
+        let lost = self.in_sysfs().and_then(|(adapter, port)| lost_datagrams(&adapter, port));
+        lost.map(|count| ("port_wide_no_receive_buffer", count)).into_iter().collect()
+    }
+
+    /// Whether anything but this process may be listening to groups on the port. True when in doubt.
+    pub(crate) fn is_shared(&self) -> bool {
+        let Some((adapter, port)) = self.in_sysfs() else { return !self.is_soft() };
+        Users::of(&adapter)
+            .inspect_err(|error| log::debug!("cannot list the users of {self}: {error}"))
+            .map_or(true, |users| users.may_listen(port, std::process::id()))
+    }
+
+    /// The adapter's directory and the port's number, if this names one real port.
+    fn in_sysfs(&self) -> Option<(PathBuf, u32)> {
+        let name = self.to_string();
+        let (adapter, port) = name.split_once(':').filter(|_| !self.is_soft())?;
+        Some((Path::new(SYSFS).join(adapter), port.parse().ok()?))
+    }
+}
+
+/// Datagrams that found no posted receive. mlx5 counts them for each port, and mlx4 for the adapter.
+fn lost_datagrams(adapter: &Path, port: u32) -> Option<u64> {
+    [&format!("ports/{port}/hw_counters/out_of_buffer"), "hw_counters/rq_num_udsdprd"]
+        .iter()
+        .find_map(|file| fs::read_to_string(adapter.join(file)).ok()?.trim().parse().ok())
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Owner {
+    KernelIpoib,
+    Process(u32),
+    /// Another module, or a process outside our PID namespace.
+    Other,
+}
+
+#[derive(Clone, Copy)]
+struct QueuePair {
+    owner: Owner,
+    kind: Option<u8>,
+    port: Option<u32>,
+    is_reset: bool,
+}
+
+/// Those who use an adapter, in every namespace.
+struct Users {
+    queue_pairs: Vec<QueuePair>,
+    /// Counted by their protection domains, since mlx5 does not list their queue pairs.
+    kernel_interfaces: usize,
+    /// Those of them that are in our network namespace, and down.
+    seen_down: usize,
+}
+
+impl Users {
+    fn of(adapter: &Path) -> io::Result<Self> {
+        let name = [adapter.file_name().unwrap_or_default().as_encoded_bytes(), b"\0"].concat();
+        let indices = dump(GET_DEVICES, &[], |device| {
+            find(device, DEVICE_INDEX)
+                .filter(|_| find(device, DEVICE_NAME) == Some(&name))
+                .map(Vec::from)
+        })?;
+        let index = indices.into_iter().next().ok_or(io::ErrorKind::NotFound)?;
+        let device = to_bytes(&DefaultNla::new(DEVICE_INDEX, index));
+        // Queue pairs first: an interface that appears in between then counts as up.
+        let queue_pairs = list(GET_QUEUE_PAIRS, &device, QUEUE_PAIRS, |entry| QueuePair {
+            owner: owner(entry),
+            kind: find(entry, TYPE).and_then(<[u8]>::first).copied(),
+            port: find(entry, PORT).and_then(|port| parse_u32(port).ok()),
+            is_reset: find(entry, STATE) == Some(&[RESET]),
+        })?;
+        let seen_down = interfaces_down(adapter);
+        let domains = list(GET_DOMAINS, &device, DOMAINS, owner)?;
+        let kernel_interfaces =
+            domains.iter().filter(|&&owner| owner == Owner::KernelIpoib).count();
+        Ok(Self { queue_pairs, kernel_interfaces, seen_down })
+    }
+
+    fn may_listen(&self, port: u32, own_pid: u32) -> bool {
+        // Every port has this one. Old kernels hide it, and much else, from a container.
+        let is_complete = self.queue_pairs.iter().any(|pair| pair.kind == Some(MANAGEMENT));
+        let (idle, active): (Vec<&QueuePair>, Vec<_>) = (self.queue_pairs.iter())
+            .filter(|pair| pair.kind.is_none_or(|kind| kind == DATAGRAM))
+            .filter(|pair| pair.owner != Owner::Process(own_pid))
+            .partition(|pair| pair.is_reset || pair.port.is_some_and(|other| other != port));
+        let idle_interfaces = idle.iter().filter(|pair| pair.owner == Owner::KernelIpoib).count();
+        !is_complete
+            || !active.is_empty()
+            || self.kernel_interfaces > idle_interfaces.max(self.seen_down)
+    }
+}
+
+fn owner(entry: &[u8]) -> Owner {
+    match (find(entry, KERNEL_MODULE), find(entry, PID).map(parse_u32)) {
+        (Some(b"ib_ipoib\0"), _) => Owner::KernelIpoib,
+        (_, Some(Ok(pid))) => Owner::Process(pid),
+        _ => Owner::Other,
+    }
+}
+
+/// How many of the adapter's IPoIB interfaces sysfs shows, and are down.
+fn interfaces_down(adapter: &Path) -> usize {
+    let is_down = |interface: &PathBuf| {
+        let read = |file| fs::read_to_string(interface.join(file)).ok();
+        let flags = u32::from_str_radix(read("flags")?.trim().strip_prefix("0x")?, 16).ok()?;
+        let is_ipoib = read("type")?.trim().parse() == Ok(libc::ARPHRD_INFINIBAND);
+        Some(is_ipoib && flags & libc::IFF_UP as u32 == 0)
+    };
+    let interfaces = fs::read_dir(adapter.join("device/net")).into_iter().flatten().flatten();
+    interfaces.map(|entry| entry.path()).filter(|path| is_down(path) == Some(true)).count()
+}
+
+fn dump<T>(command: u16, body: &[u8], parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+    let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
+    let socket = net::socket_with(family, SocketType::RAW, flags, Some(netlink::RDMA))?;
+    let values = Request::raw(command, NLM_F_DUMP, body).ask_on(&socket, MAX_MESSAGES, parse)?;
+    if values.len() < MAX_MESSAGES { Ok(values) } else { Err(io::ErrorKind::OutOfMemory.into()) }
+}
+
+/// Each entry of the `table` that the answers hold.
+fn list<T>(command: u16, body: &[u8], table: u16, parse: fn(&[u8]) -> T) -> io::Result<Vec<T>> {
+    let parts = dump(command, body, |answer| {
+        let entries = NlasIterator::new(find(answer, table)?).flatten();
+        Some(entries.map(|entry| parse(entry.value())).collect::<Vec<_>>())
+    })?;
+    Ok(parts.into_iter().flatten().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const US: u32 = 100;
+    const OURS: QueuePair = QueuePair {
+        owner: Owner::Process(US),
+        kind: Some(DATAGRAM),
+        port: Some(1),
+        is_reset: false,
+    };
+    const AGENT: QueuePair = QueuePair { owner: Owner::Other, kind: Some(MANAGEMENT), ..OURS };
+    const IB0: QueuePair = QueuePair { owner: Owner::KernelIpoib, ..OURS };
+
+    fn is_shared(others: &[QueuePair], kernel_interfaces: usize, seen_down: usize) -> bool {
+        let queue_pairs = [&[AGENT, OURS], others].concat();
+        Users { queue_pairs, kernel_interfaces, seen_down }.may_listen(1, US)
+    }
+
+    #[test]
+    fn another_process_shares_the_port_only_with_a_datagram_queue_pair_on_it() {
+        assert!(!is_shared(&[], 0, 0));
+        for owner in [Owner::Process(US + 1), Owner::Other] {
+            let theirs = QueuePair { owner, ..OURS };
+            assert!(is_shared(&[theirs], 0, 0));
+            assert!(is_shared(&[QueuePair { port: None, kind: None, ..theirs }], 0, 0));
+            assert!(!is_shared(&[QueuePair { port: Some(2), ..theirs }], 0, 0));
+            assert!(!is_shared(&[QueuePair { kind: Some(2), ..theirs }], 0, 0));
+        }
+    }
+
+    #[test]
+    fn a_kernel_interface_shares_the_port_unless_it_is_known_to_be_down() {
+        let down = QueuePair { is_reset: true, ..IB0 };
+        assert!(is_shared(&[IB0], 1, 0));
+        assert!(!is_shared(&[down], 1, 0));
+        assert!(is_shared(&[down], 2, 1));
+        // mlx5 lists no queue pair, so only our own namespace shows that one is down.
+        assert!(is_shared(&[], 1, 0));
+        assert!(!is_shared(&[], 1, 1));
+    }
+
+    #[test]
+    fn a_port_whose_users_cannot_be_seen_counts_as_shared() {
+        let users = Users { queue_pairs: vec![OURS], kernel_interfaces: 0, seen_down: 0 };
+        assert!(users.may_listen(1, US));
+        let is_shared = |name: &str| name.parse::<DeviceName>().unwrap().is_shared();
+        assert!(is_shared("no_such_hca:1") && is_shared("auto") && !is_shared("soft:1"));
+    }
+
+    #[test]
+    #[ignore = "runs in the lab"]
+    fn the_lab_port_is_shared_as_the_scenario_says() {
+        let name: DeviceName = "vib1:1".parse().unwrap();
+        let _own = crate::runtime::Runtime::open(&name, <_>::default(), <_>::default()).unwrap();
+        assert_eq!(Ok(name.is_shared().to_string()), std::env::var("IS_SHARED"));
+    }
+
+    #[test]
+    fn losses_are_read_where_mlx5_and_mlx4_keep_them() {
+        for file in ["ports/2/hw_counters/out_of_buffer", "hw_counters/rq_num_udsdprd"] {
+            let adapter = tempfile::tempdir().unwrap();
+            assert_eq!(lost_datagrams(adapter.path(), 2), None);
+            let file = adapter.path().join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, "17\n").unwrap();
+            assert_eq!(lost_datagrams(adapter.path(), 2), Some(17));
+        }
+    }
+}
