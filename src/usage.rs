@@ -1,4 +1,4 @@
-//! Errors in the terms of the command line.
+//! Errors in the terms of the command line, and text that is safe to show.
 
 /// A mistake in how the command was called, which exits with status 2.
 #[derive(Debug)]
@@ -26,6 +26,23 @@ pub fn with_flags(advice: &str) -> String {
     FLAGS.iter().fold(advice.into(), |advice, (words, flag)| advice.replace(words, flag))
 }
 
+/// Escapes whatever could end a line, steer a terminal or turn the text around, such as a newline
+/// in a file's name.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        // Unicode's line separators and directional controls (UAX #9) are not of the class Cc.
+        if character.is_control()
+            || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
@@ -40,6 +57,13 @@ mod tests {
             Err(_) if path.ends_with(file!()) => String::new(),
             Err(_) => fs::read_to_string(path).unwrap_or_default(),
         }
+    }
+
+    #[test]
+    fn only_what_is_not_text_is_escaped() {
+        let shown = printable("a\n\r\t\x1b[1m\x7f\u{9b}\u{2028}\u{202e}");
+        assert_eq!(shown, r"a\n\r\t\u{1b}[1m\u{7f}\u{9b}\u{2028}\u{202e}");
+        assert_eq!(printable(r#"Bob's "café" \ 捕获"#), r#"Bob's "café" \ 捕获"#);
     }
 
     #[test]

@@ -30,7 +30,7 @@ pub fn run(arguments: Arguments, verbosity: Verbosity) -> anyhow::Result<()> {
     let file = arguments.config.as_deref().map(file::load).transpose()?.unwrap_or_default();
     verbosity.apply(file.log_level.unwrap_or(log::Level::Info));
     let settings = arguments.settings.or(file.settings);
-    settings.check()?;
+    settings.check(arguments.config.as_deref())?;
     if arguments.check {
         return output::print(&file::render(&settings));
     }

@@ -108,7 +108,7 @@ impl EventLoop {
     /// Returns when asked to stop, or with a failure that waiting cannot mend.
     pub fn run(&mut self) -> anyhow::Result<()> {
         self.follow_link()?;
-        self.supervisor.notify("READY=1");
+        self.supervisor.notify("READY", "1");
         let mut idle_since = None;
         while !self.mailbox.is_stopping() {
             let reopens = self.runtime.reopens();
@@ -120,6 +120,7 @@ impl EventLoop {
             }
             self.follow_link()?;
             self.run_commands();
+            let retry = self.supervisor.retry();
             if self.pump.turn(&mut self.runtime)? {
                 idle_since = None;
             } else if !self.busy_poll.is_zero()
@@ -129,19 +130,19 @@ impl EventLoop {
                 std::thread::yield_now();
                 self.pump.expect_frames();
             } else {
-                self.sleep()?;
+                self.sleep(retry)?;
             }
         }
-        self.supervisor.notify("STOPPING=1");
+        self.supervisor.notify("STOPPING", "1");
         if let Some(capture) = self.capture.take() {
             capture.finish();
         }
         Ok(())
     }
 
-    /// Sleeps until there is work, unless there is some already.
-    fn sleep(&mut self) -> anyhow::Result<()> {
-        let timeout = self.runtime.arm();
+    /// Sleeps until there is work, unless there is some already, and for at most `retry`.
+    fn sleep(&mut self, retry: Option<Duration>) -> anyhow::Result<()> {
+        let timeout = self.runtime.arm().into_iter().chain(retry).min();
         // While a frame waits for send slots, the next ones wait in the kernel.
         let frames = if self.pump.is_blocked() { PollFlags::empty() } else { PollFlags::IN };
         let tap = PollFd::new(self.pump.tap(), frames);
@@ -168,7 +169,7 @@ impl EventLoop {
         let state = self.runtime.state();
         if self.followed.as_ref() != Some(state) {
             self.pump.tap().set_carrier(state.is_up()).map_err(|_| frontend::deleted())?;
-            self.supervisor.notify(&format!("STATUS={} is {state}", self.name));
+            self.supervisor.notify("STATUS", &format!("{} is {state}", self.name));
             (self.followed, self.followed_at) = (Some(state.clone()), Instant::now());
         }
         match state {

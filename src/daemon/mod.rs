@@ -8,8 +8,6 @@ pub mod host;
 pub mod process;
 pub mod settings;
 
-use std::thread;
-
 use anyhow::Context;
 
 use self::capture::PendingCapture;
@@ -17,13 +15,16 @@ use self::control::mailbox::{Command, Mailbox};
 use self::control::{endpoint, metrics};
 use self::event_loop::EventLoop;
 use self::host::Monitor;
+use self::process::stderr;
 use self::process::systemd::Supervisor;
+use self::process::threads::spawn;
 use self::process::user::Account;
 use self::settings::Settings;
 
 /// Does what needs privileges, gives them up, starts the other threads, and carries traffic until
 /// it is asked to stop.
 pub fn run(settings: &Settings, mailbox: &'static Mailbox) -> anyhow::Result<()> {
+    stderr::stop_waiting();
     let account = settings.user.as_deref().map(Account::find).transpose()?;
     let mut driver = EventLoop::open(settings, mailbox, Supervisor::from_environment())?;
     let metrics = settings.metrics.map(metrics::listen).transpose()?;
@@ -44,27 +45,21 @@ pub fn run(settings: &Settings, mailbox: &'static Mailbox) -> anyhow::Result<()>
         account.assume()?;
     }
 
+    stderr::start_thread();
     if let Some(capture) = capture {
         driver.record(capture.start()?);
     }
-    spawn("monitor", move || {
+    spawn("monitor", "new addresses will not be announced", move || {
         let Err(error) = monitor.follow(|host| mailbox.send(Command::HostChanged(host)));
         log::warn!("cannot watch the interface: {error}; new addresses will not be announced");
-    })?;
+    });
     if let Ok(listener) = status {
-        spawn("status", move || endpoint::serve(listener, mailbox))?;
+        spawn("status", "`ipoib status` will not work", move || endpoint::serve(listener, mailbox));
     }
     if let Some(listener) = metrics {
-        spawn("metrics", move || metrics::serve(listener, mailbox))?;
+        spawn("metrics", "no metrics are served", move || metrics::serve(listener, mailbox));
     }
     driver.run()?;
     log::info!("{}: stopped", settings.name());
     Ok(())
-}
-
-/// The threads end with the process.
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {
-    thread::Builder::new().name(name.into()).spawn(work).map(drop).with_context(|| {
-        format!("cannot start the {name} thread (is the limit of processes, ulimit -u, too low?)")
-    })
 }

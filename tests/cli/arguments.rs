@@ -1,6 +1,7 @@
 //! Mistakes on the command line, and the help that prevents them.
 
 use crate::process::{assert_fails, run};
+use crate::sandbox::sandboxed;
 
 #[test]
 fn each_bad_argument_gets_one_error_that_says_what_was_expected() {
@@ -24,6 +25,8 @@ fn each_bad_argument_gets_one_error_that_says_what_was_expected() {
         ("--busy-poll 1000years", &["at most"]),
         ("--station-idle 0s", &["1s"]),
         ("--max-stations 0", &["1 to"]),
+        ("--send-slots 3", &["4 to 32768"]),
+        ("--receive-slots 32769", &["4 to 32768"]),
         ("--metrics 9617", &["ADDR:PORT"]),
         ("--bridge br0 --address 192.0.2.1/24", &["ip address add 192.0.2.1/24 dev br0"]),
         ("a-name-of-16-char", &["15"]),
@@ -32,6 +35,35 @@ fn each_bad_argument_gets_one_error_that_says_what_was_expected() {
     ] {
         assert_fails(&format!("ipoib up --check {arguments}"), 2, words);
     }
+}
+
+#[test]
+fn settings_that_can_never_start_are_mistakes_with_or_without_check() {
+    sandboxed(&[], || {
+        std::fs::write("/run/empty", "").unwrap();
+        run("ln /run/empty /run/alias");
+        let long = "x".repeat(256);
+        for (arguments, words) in [
+            ("--mtu 1279 --address fd00::1/64", &["1280", "fd00::1/64"][..]),
+            ("--bridge ib0", &["its own bridge"]),
+            ("br0 --bridge br0", &["its own bridge"]),
+            ("--user root", &["unprivileged"]),
+            ("--user 0", &["unprivileged"]),
+            ("--user ipoib:ipoib", &["cannot name a user"]),
+            ("--metrics [ff02::1]:9617", &["group"]),
+            ("--metrics [fe80::1]:9617", &["names no link"]),
+            ("--capture /run/", &["cannot name a file"]),
+            (&format!("--pool-memory file:/run/{long}"), &["cannot name a file"]),
+            ("--capture /run/new --pool-memory file:/run/new", &["the pool file"]),
+            ("--capture /run/alias --config /run/empty", &["the configuration"]),
+        ] {
+            for check in ["", "--check"] {
+                assert_fails(&format!("ipoib up --device soft {check} {arguments}"), 2, words);
+            }
+        }
+        run("ipoib up --check --mtu 1280 --address fd00::1/64 --metrics [fe80::1%2]:9617");
+        run("ipoib up --check --mtu 68 --address 192.0.2.1/24");
+    });
 }
 
 /// The long options of a subcommand, from its help.

@@ -38,7 +38,8 @@ fn a_file_of_version_0_1_means_what_its_flags_mean() {
 
 #[test]
 fn every_option_is_a_key_that_takes_effect() {
-    let settings = understood(VERSION_0_1, "") + &understood("bridge = 'br0'", "");
+    let settings = understood(VERSION_0_1, "")
+        + &understood("bridge = 'br0'\nsend-slots = 8\nreceive-slots = 9", "");
     for option in long_options("up") {
         let is_setting = !["config", "check", "help", "verbose", "quiet"].contains(&&*option);
         assert_eq!(settings.contains(&format!("\n{option} = ")), is_setting, "{option}");

@@ -8,7 +8,10 @@ use crate::sandbox::{AS_NOBODY, Need, sandboxed, set_tun_mode};
 fn the_interface_has_its_settings_and_goes_with_the_driver() {
     sandboxed(&[], || {
         let host = Host::new(1);
-        let driver = host.up("--mac 02:00:5e:10:00:01 --mtu 1500");
+        let driver =
+            host.up("--mac 02:00:5e:10:00:01 --mtu 1500 --send-slots 64 --receive-slots 2048");
+        let pools = host.status()["pools"].take();
+        assert_eq!([&pools["send"]["slots"], &pools["receive"]["slots"]], [64, 2048]);
         assert_eq!([&host.link()["mtu"], &host.status()["mtu"]], [1500; 2]);
         assert_eq!(host.link()["address"], "02:00:5e:10:00:01");
         let addresses = host.run("ip address show ib0");
@@ -46,7 +49,6 @@ fn what_is_missing_is_named_and_nothing_is_left_behind() {
             ("--device soft --bridge br9", &["ip link add br9 type bridge"]),
             ("--device soft --bridge lo", &["lo is not a bridge"]),
             ("--device soft --user no-such-user", &["no-such-user", "useradd"]),
-            ("--device soft --user root", &["unprivileged"]),
             ("--device soft --capture /run/no/file", &["/run/no/file"]),
             ("--device soft --metrics 0.0.0.0:9617", &["--metrics"]),
         ] {

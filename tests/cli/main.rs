@@ -9,6 +9,7 @@ mod dhcp;
 mod doctor;
 mod interface;
 mod library;
+mod logging;
 mod node;
 mod process;
 mod sandbox;

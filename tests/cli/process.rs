@@ -62,10 +62,16 @@ pub struct Background {
 }
 
 impl Background {
-    pub fn start(mut command: Command) -> Self {
+    pub fn start(command: Command) -> Self {
+        Self::start_with(command, None)
+    }
+
+    /// What goes to `stderr` is not in the log.
+    pub fn start_with(mut command: Command, stderr: Option<Stdio>) -> Self {
         let log = NamedTempFile::new().unwrap();
         let open = || fs::File::options().append(true).open(&log).unwrap();
-        Self { child: command.stdout(open()).stderr(open()).spawn().unwrap(), log }
+        let stderr = stderr.unwrap_or_else(|| open().into());
+        Self { child: command.stdout(open()).stderr(stderr).spawn().unwrap(), log }
     }
 
     pub fn pid(&self) -> u32 {

@@ -97,7 +97,7 @@ fn user_leaves_no_privilege_in_any_thread_and_the_link_works() {
         let threads = fs::read_dir(format!("/proc/{}/task", driver.pid())).unwrap();
         let threads: Vec<u32> =
             threads.map(|it| it.unwrap().file_name().to_str().unwrap().parse().unwrap()).collect();
-        assert_eq!(threads.len(), 5);
+        assert_eq!(threads.len(), 6);
         for thread in threads {
             let field = |name| field(driver.pid(), thread, name);
             assert_eq!([field("Uid"), field("Gid")], ["65534 65534 65534 65534"; 2]);
@@ -130,13 +130,16 @@ fn metrics_are_off_unless_asked_for_and_agree_with_the_status() {
             let (mut stream, mut answer) = (connect(), String::new());
             stream.set_read_timeout(Some(PATIENCE)).unwrap();
             stream.write_all(request.as_bytes()).unwrap();
-            // An oversized request ends in a reset.
-            let _ = stream.read_to_string(&mut answer);
+            stream.read_to_string(&mut answer).unwrap();
             answer
         };
         assert!(ask("GET /other HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
-        assert!(ask("POST /metrics HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 405"));
-        assert_eq!(ask(&"x".repeat(10_000)), "");
+        let upload = "x".repeat(100_000);
+        let post = format!("POST /metrics HTTP/1.1\r\nContent-Length: 100000\r\n\r\n{upload}");
+        assert!(ask(&post).starts_with("HTTP/1.1 405"));
+        assert!(ask(&upload).starts_with("HTTP/1.1 431"));
+        let head = ask(&format!("HEAD /metrics HTTP/1.0\r\nCookie: {}\r\n\r\n", &upload[..40_000]));
+        assert!(head.starts_with("HTTP/1.1 200") && head.ends_with("\r\n\r\n"), "{head}");
 
         let sent = || a.status()["counters"]["sent_bytes"].as_u64().unwrap();
         let (before, answer, after) =

@@ -1,6 +1,7 @@
 //! `ipoib status`.
 
 use std::io::Write;
+use std::iter::repeat;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
@@ -70,6 +71,24 @@ fn clients_that_never_read_hold_up_neither_traffic_nor_other_clients() {
         }
         a.ping(b.ipv4(), "");
         assert_eq!(a.status()["state"], "up");
+    });
+}
+
+#[test]
+fn an_answer_that_breaks_off_is_asked_for_again_and_the_version_is_not_blamed() {
+    sandboxed(&[], || {
+        run("ip link add ib0 type veth");
+        run("ip link property add dev ib0 altname ipoib-status-0-1");
+        let address = SocketAddr::from_abstract_name("ipoib-status-0-1").unwrap();
+        let listener = UnixListener::bind_addr(&address).unwrap();
+        let answers = ["", r#"{"state": "#, r#"{"state": "up"}"#].into_iter().chain(repeat("{"));
+        std::thread::spawn(move || {
+            for (client, answer) in listener.incoming().zip(answers) {
+                client.unwrap().write_all(answer.as_bytes()).unwrap();
+            }
+        });
+        assert_eq!(run("ipoib status --json"), "{\n  \"state\": \"up\"\n}\n");
+        assert_fails("ipoib status", 1, &["breaks off its answer"]);
     });
 }
 

@@ -7,6 +7,8 @@ use ipoib_netstack::DropReason;
 use serde_json::Value;
 use tabwriter::TabWriter;
 
+use crate::usage::printable;
+
 type Row = Vec<String>;
 
 /// The key of each list in the JSON, its table's headings, and the key of each column.
@@ -70,7 +72,7 @@ fn summary(status: &Value) -> Vec<Row> {
     }
     for (name, key) in [("DMA probe", "dma_probe"), ("first error", "first_error")] {
         if let Some(text) = status[key].as_str() {
-            add(name, text.into());
+            add(name, printable(text));
         }
     }
     if let capture @ Value::Object(_) = &status["capture"] {
@@ -89,7 +91,7 @@ fn cell(object: &Value, key: &str) -> String {
         ("mlid", mlid) => format!("{:#06x}", mlid.as_u64().unwrap_or_default()),
         ("listening", Value::Bool(true)) => "listening".into(),
         ("listening", _) => "sending".into(),
-        (_, Value::String(text)) => text.clone(),
+        (_, Value::String(text)) => printable(text),
         (_, number) => number.to_string(),
     }
 }

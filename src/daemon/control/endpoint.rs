@@ -7,21 +7,24 @@
 use std::io::{self, Read};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
+use serde_json::Value;
 
 use super::mailbox::Mailbox;
-use super::server::{self, Request};
+use super::server::{self, Protocol, Request};
 use super::status;
 use crate::credentials::peer_user;
 use crate::daemon::host::{HostInterface, InterfaceName};
 
 const PREFIX: &str = "ipoib-status-";
 const TIMEOUT: Duration = Duration::from_secs(8);
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_ANSWER: u64 = 64 << 20;
 
 pub fn publish(interface: HostInterface) -> anyhow::Result<UnixListener> {
@@ -42,12 +45,34 @@ pub fn publish(interface: HostInterface) -> anyhow::Result<UnixListener> {
 }
 
 pub fn serve(listener: UnixListener, mailbox: &Mailbox) {
-    let json = |snapshot| format!("{:#}\n", status::to_json(snapshot)).into();
-    server::serve(listener.into(), mailbox, |_| Request::ForStatus, json);
+    let protocol = Protocol {
+        name: "`ipoib status`",
+        parse: |_| Request::ForStatus(<[u8]>::len),
+        encode: |now| format!("{:#}\n", status::to_json(now)).into(),
+        apology: Vec::new(),
+    };
+    server::serve(listener.into(), &protocol, || mailbox.ask_for_snapshot());
 }
 
-/// The status of the interface's driver, in JSON.
-pub fn ask(interface: &InterfaceName) -> anyhow::Result<String> {
+/// The status of the interface's driver. An answer that is cut off is asked for again.
+pub fn ask(interface: &InterfaceName) -> anyhow::Result<Value> {
+    let deadline = Instant::now() + TIMEOUT;
+    loop {
+        match serde_json::from_slice(&ask_once(interface)?) {
+            Ok(status) => return Ok(status),
+            Err(error) if !error.is_eof() => bail!(
+                "cannot understand the driver of {interface} (is it of another version?): {error}"
+            ),
+            Err(_) if Instant::now() < deadline => thread::sleep(RETRY_INTERVAL),
+            Err(_) => bail!(
+                "the driver of {interface} breaks off its answer; it is stuck, or this user has \
+                 too many connections to it (see `ss -xp`)"
+            ),
+        }
+    }
+}
+
+fn ask_once(interface: &InterfaceName) -> anyhow::Result<Vec<u8>> {
     let Some(found) = HostInterface::find(interface)? else {
         bail!(
             "there is no interface {interface} in this network namespace; start it with \
@@ -76,12 +101,9 @@ pub fn ask(interface: &InterfaceName) -> anyhow::Result<String> {
     if found.is_persistent_tap && !is_publisher && !owner.is_root() {
         return Err(not_running());
     }
-    let mut answer = String::new();
-    match stream.take(LONGEST_ANSWER).read_to_string(&mut answer) {
-        Ok(0) => Err(silent(io::ErrorKind::UnexpectedEof.into())),
-        Ok(_) => Ok(answer),
-        Err(error) => Err(silent(error)),
-    }
+    let mut answer = Vec::new();
+    stream.take(LONGEST_ANSWER).read_to_end(&mut answer).map_err(silent)?;
+    Ok(answer)
 }
 
 fn connect(name: &str) -> io::Result<UnixStream> {

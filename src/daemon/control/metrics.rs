@@ -1,5 +1,6 @@
 //! The counters over HTTP, in Prometheus's text format 0.0.4.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{SocketAddr, TcpListener};
 
@@ -9,11 +10,10 @@ use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 
+use super::http;
 use super::mailbox::Mailbox;
-use super::server::{self, Request};
+use super::server::{self, Protocol};
 use super::snapshot::{Counts, Snapshot};
-
-const MOST_HEADERS: usize = 256;
 
 /// The labels and the value of one line.
 type Series = (Vec<(&'static str, String)>, u64);
@@ -31,27 +31,13 @@ pub fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
 }
 
 pub fn serve(listener: TcpListener, mailbox: &Mailbox) {
-    server::serve(listener.into(), mailbox, parse, |now| response("200 OK", &render(&now)));
-}
-
-fn parse(bytes: &[u8]) -> Request {
-    let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
-    let mut request = httparse::Request::new(&mut headers);
-    let parsed = request.parse(bytes);
-    let refusal = match (parsed, request.method, request.path.and_then(|it| it.split('?').next())) {
-        (Ok(httparse::Status::Partial), ..) => return Request::Incomplete,
-        (Ok(_), Some("GET"), Some("/metrics" | "/")) => return Request::ForStatus,
-        (Ok(_), Some("GET"), _) => "404 Not Found",
-        (Ok(_), ..) => "405 Method Not Allowed",
-        (Err(_), ..) => "400 Bad Request",
+    let protocol = Protocol {
+        name: "the metrics",
+        parse: http::parse,
+        encode: |now| http::response("200 OK", CONTENT_TYPE, &render(&now)),
+        apology: http::refusal("503 Service Unavailable"),
     };
-    Request::Refused(response(refusal, ""))
-}
-
-fn response(code: &str, body: &str) -> Vec<u8> {
-    let head = format!("HTTP/1.1 {code}\r\nAllow: GET\r\nConnection: close\r\n");
-    let len = body.len();
-    format!("{head}Content-Length: {len}\r\nContent-Type: {CONTENT_TYPE}\r\n\r\n{body}").into()
+    server::serve(listener.into(), &protocol, || mailbox.ask_for_snapshot());
 }
 
 /// No label takes its values from the traffic, so the number of series is fixed.
@@ -81,8 +67,14 @@ fn render(now: &Snapshot) -> String {
     ] {
         add(Gauge, name, help, one(value as u64));
     }
-    let partitions = (link.partitions.iter())
-        .map(|(_, pkey, state, _)| (vec![("pkey", pkey.to_string())], state.is_up().into()));
+    // A VLAN's partition can turn out to be the untagged one, and no series may appear twice.
+    let mut seen = BTreeSet::new();
+    let partitions = link.partitions.iter().map(|(vlan, pkey, state, _)| {
+        let mut labels = vec![("pkey", pkey.to_string())];
+        let is_repeated = !seen.insert(pkey.to_string());
+        labels.extend(vlan.filter(|_| is_repeated).map(|id| ("vlan", id.to_string())));
+        (labels, state.is_up().into())
+    });
     add(Gauge, "partition_up", "Whether the partition carries traffic", partitions.collect());
     let slots = link.pools.iter().flat_map(|(&pool, it)| {
         [("free", it.free), ("held", it.held), ("parked", it.parked), ("posted", it.posted)]
@@ -163,14 +155,18 @@ mod tests {
     }
 
     #[test]
-    fn a_request_is_answered_once_it_is_whole() {
-        for whole in ["GET /metrics?a=b HTTP/1.1\r\nHost: a\r\n\r\n", "GET / HTTP/1.0\n\n"] {
-            let whole = whole.as_bytes();
-            assert!(matches!(parse(whole), Request::ForStatus));
-            assert!(
-                (0..whole.len()).all(|len| matches!(parse(&whole[..len]), Request::Incomplete))
-            );
-        }
-        assert!(matches!(parse(b"\x16\x03\x01"), Request::Refused(_)));
+    fn a_partition_that_is_named_twice_has_two_different_series() {
+        let (mut now, pkey) = (down("ib0"), "0xffff".parse().unwrap());
+        now.link.partitions =
+            vec![(None, pkey, LinkState::Up, None), (Some(10), pkey, now.state.clone(), None)];
+        let page = render(&now);
+        let series: Vec<_> = page.lines().filter(|it| it.starts_with("ipoib_partition")).collect();
+        assert_eq!(
+            series,
+            [
+                r#"ipoib_partition_up{interface="ib0",pkey="0xffff"} 1"#,
+                r#"ipoib_partition_up{interface="ib0",pkey="0xffff",vlan="10"} 0"#
+            ]
+        );
     }
 }

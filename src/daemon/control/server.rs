@@ -1,118 +1,213 @@
 //! Serves the status to clients that may be slow, silent or many, at a bounded cost.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
+use rustix::net::{self, SocketFlags};
 
-use super::mailbox::Mailbox;
-use super::snapshot::Snapshot;
+use super::client::Client;
 
-/// A further client takes the place of the oldest.
-const MOST_CLIENTS: usize = 16;
-const LONGEST_REQUEST: usize = 8192;
-const CLIENT_LIMIT: Duration = Duration::from_secs(5);
-/// The least time between two rounds, and so between two interruptions of the link's thread.
-const ROUND_INTERVAL: Duration = Duration::from_millis(20);
+/// Past either limit, whoever has most connections loses one.
+const MOST_CLIENTS: usize = 32;
+const MOST_BYTES: usize = 32 << 20;
+/// How long a client may neither send nor read.
+const IDLE_LIMIT: Duration = Duration::from_secs(10);
+/// The pause after each round, which bounds what a flood of connections costs.
+const ROUND_INTERVAL: Duration = Duration::from_millis(2);
+/// The least time between two interruptions of the link's thread.
+const STATUS_INTERVAL: Duration = Duration::from_millis(20);
+
+/// `S` is the status as the link's thread gives it.
+pub struct Protocol<S> {
+    pub name: &'static str,
+    /// It must refuse a request that grows too long.
+    pub parse: fn(&[u8]) -> Request,
+    pub encode: fn(S) -> Vec<u8>,
+    /// The answer if the link's thread gives no status.
+    pub apology: Vec<u8>,
+}
 
 /// What a protocol makes of the bytes that a client has sent so far.
 pub enum Request {
     Incomplete,
-    ForStatus,
+    /// The function says how much of the encoded status the client gets.
+    ForStatus(fn(&[u8]) -> usize),
     /// The client gets these bytes instead of the status.
     Refused(Vec<u8>),
 }
 
-struct Client {
-    socket: OwnedFd,
-    deadline: Instant,
-    request: Vec<u8>,
-    answer: Option<Rc<[u8]>>,
-    sent: usize,
+struct Server<'a, S> {
+    listener: OwnedFd,
+    protocol: &'a Protocol<S>,
+    clients: Vec<Client>,
+    /// Given up for a client when the process has no descriptor left, which is when it is needed.
+    spare: Option<OwnedFd>,
+    next_status: Instant,
+    has_warned: bool,
 }
 
 /// Gives each connection one answer, and never returns. `listener` must not block.
-pub fn serve(
-    listener: OwnedFd,
-    mailbox: &Mailbox,
-    parse: fn(&[u8]) -> Request,
-    encode: fn(Snapshot) -> Vec<u8>,
-) {
-    let mut clients = VecDeque::new();
+pub fn serve<S>(listener: OwnedFd, protocol: &Protocol<S>, status: impl Fn() -> Option<S>) {
+    let mut server = Server::new(listener, protocol);
     loop {
-        wait(&listener, &clients);
+        server.wait();
+        server.round(&status);
+        thread::sleep(ROUND_INTERVAL);
+    }
+}
+
+impl<'a, S> Server<'a, S> {
+    fn new(listener: OwnedFd, protocol: &'a Protocol<S>) -> Self {
+        let (spare, next_status) = (listener.try_clone().ok(), Instant::now());
+        Self { listener, protocol, clients: Vec::new(), spare, next_status, has_warned: false }
+    }
+
+    fn wait(&self) {
+        let mut watched = vec![PollFd::new(&self.listener, PollFlags::IN)];
+        watched.extend(self.clients.iter().filter_map(Client::interest));
+        let due = |it: &Client| match it.is_waiting() {
+            true => self.next_status,
+            false => it.moved_at() + IDLE_LIMIT,
+        };
+        let left = self.clients.iter().map(due).min().map(|due| due - Instant::now());
+        // After an interruption or any other failure, the round just finds nothing to do.
+        let _ = poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
+    }
+
+    fn round(&mut self, status: impl Fn() -> Option<S>) {
+        self.accept();
+        self.advance();
         let started = Instant::now();
-        accept(&listener, &mut clients);
-
-        // All who ask in one round share one status.
-        let mut shared = None;
-        let mut answer = || {
-            let fresh = || Some(Rc::from(encode(mailbox.ask_for_snapshot()?)));
-            shared.get_or_insert_with(fresh).clone()
-        };
-        clients.retain_mut(|client| {
-            client.deadline > started && client.advance(parse, &mut answer) == Err(Errno::AGAIN)
-        });
-        thread::sleep(ROUND_INTERVAL.saturating_sub(started.elapsed()));
-    }
-}
-
-fn wait(listener: &OwnedFd, clients: &VecDeque<Client>) {
-    let mut watched = vec![PollFd::new(listener, PollFlags::IN)];
-    watched.extend(clients.iter().map(|client| {
-        let flags = if client.answer.is_some() { PollFlags::OUT } else { PollFlags::IN };
-        PollFd::new(&client.socket, flags)
-    }));
-    let left =
-        clients.front().map(|first| first.deadline.saturating_duration_since(Instant::now()));
-    // After an interruption or any other failure, the round just finds nothing to do.
-    let _ = poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
-}
-
-fn accept(listener: &OwnedFd, clients: &mut VecDeque<Client>) {
-    for _ in 0..MOST_CLIENTS / 2 {
-        let Ok(socket) = net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
-        else {
-            return;
-        };
-        if clients.len() == MOST_CLIENTS {
-            clients.pop_front();
+        if started >= self.next_status && self.clients.iter().any(Client::is_waiting) {
+            // All who wait share one status, which is younger than their requests.
+            let encoded = status().map(self.protocol.encode);
+            let answer = Rc::from(encoded.as_ref().unwrap_or(&self.protocol.apology).as_slice());
+            self.clients.iter_mut().for_each(|client| client.offer(&answer));
+            // A status that is dear to make is made less often, which leaves time to send it.
+            self.next_status = Instant::now() + STATUS_INTERVAL.max(started.elapsed());
+            self.advance();
         }
-        let deadline = Instant::now() + CLIENT_LIMIT;
-        clients.push_back(Client { socket, deadline, request: Vec::new(), answer: None, sent: 0 });
+        while self.clients.len() > 1
+            && self.clients.iter().map(Client::bytes_held).sum::<usize>() > MOST_BYTES
+        {
+            self.evict();
+        }
+        self.spare = self.spare.take().or_else(|| self.listener.try_clone().ok());
     }
-}
 
-impl Client {
-    /// Reads and writes what it can. `AGAIN` means unfinished, and all else ends the connection.
-    fn advance(
-        &mut self,
-        parse: fn(&[u8]) -> Request,
-        status: &mut impl FnMut() -> Option<Rc<[u8]>>,
-    ) -> Result<(), Errno> {
-        while self.answer.is_none() {
-            match parse(&self.request) {
-                Request::ForStatus => self.answer = Some(status().ok_or(Errno::TIMEDOUT)?),
-                Request::Refused(answer) => self.answer = Some(answer.into()),
-                Request::Incomplete => {
-                    let mut chunk = [0; 1024];
-                    let (len, _) = net::recv(&self.socket, &mut chunk, RecvFlags::empty())?;
-                    self.request.extend_from_slice(&chunk[..len]);
-                    if len == 0 || self.request.len() > LONGEST_REQUEST {
-                        return Ok(());
+    fn advance(&mut self) {
+        let parse = self.protocol.parse;
+        self.clients.retain_mut(|it| it.advance(parse) && it.moved_at().elapsed() < IDLE_LIMIT);
+    }
+
+    /// Takes so few that each gets a turn before later ones can push it out.
+    fn accept(&mut self) {
+        for _ in 0..MOST_CLIENTS / 2 {
+            match net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+                Ok(socket) => self.clients.push(Client::new(socket)),
+                Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
+                    if !mem::replace(&mut self.has_warned, true) {
+                        log::warn!(
+                            "clients of {} have to wait: {error}; raise the limit of open files \
+                             (ulimit -n), or free some memory",
+                            self.protocol.name
+                        );
+                    }
+                    if self.spare.take().is_none() {
+                        return;
                     }
                 }
+                Err(_) => return,
+            }
+            if self.clients.len() > MOST_CLIENTS {
+                self.evict();
             }
         }
-        let answer = self.answer.as_deref().unwrap_or_default();
-        while self.sent < answer.len() {
-            self.sent += net::send(&self.socket, &answer[self.sent..], SendFlags::NOSIGNAL)?;
+    }
+
+    /// Of the owner with most connections, closes one that is owed nothing, or else the stillest.
+    fn evict(&mut self) {
+        let held = |it: &Client| self.clients.iter().filter(|by| by.owner() == it.owner()).count();
+        let rank = |(_, it): &(_, &Client)| (Reverse(held(it)), it.is_owed(), it.moved_at());
+        if let Some((victim, _)) = self.clients.iter().enumerate().min_by_key(rank) {
+            self.clients.remove(victim);
         }
-        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+
+    use rustix::net::{AddressFamily, SocketType};
+
+    use super::*;
+
+    /// Answers any byte with as many zeros as the status says.
+    fn zeros() -> Protocol<usize> {
+        let parse = |bytes: &[u8]| match bytes {
+            [] => Request::Incomplete,
+            _ => Request::ForStatus(<[u8]>::len),
+        };
+        Protocol { name: "a test", parse, encode: |len| vec![0; len], apology: b"sorry".into() }
+    }
+
+    fn start(protocol: &Protocol<usize>) -> (Server<'_, usize>, SocketAddr) {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let address = listener.local_addr().unwrap();
+        (Server::new(listener.into(), protocol), address)
+    }
+
+    fn connect(from_host: u8, server: SocketAddr, request: &[u8]) -> TcpStream {
+        let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        net::bind(&socket, &SocketAddr::from(([127, 0, 0, from_host], 0))).unwrap();
+        net::connect(&socket, &server).unwrap();
+        let mut stream = TcpStream::from(socket);
+        stream.write_all(request).unwrap();
+        stream.set_nonblocking(true).unwrap();
+        stream
+    }
+
+    /// Reads to the end, with a round of the server whenever there is nothing to read.
+    fn hear(mut stream: TcpStream, mut round: impl FnMut()) -> Vec<u8> {
+        let mut answer = Vec::new();
+        while let Err(error) = stream.read_to_end(&mut answer) {
+            assert_eq!(error.kind(), std::io::ErrorKind::WouldBlock);
+            round();
+        }
+        answer
+    }
+
+    #[test]
+    fn a_slow_reader_outlasts_anothers_flood_and_anyones_silent_connections() {
+        const LEN: usize = 12 << 20;
+        for (flooder, request) in [(2, &b"?"[..]), (1, b"")] {
+            let protocol = zeros();
+            let (mut server, address) = start(&protocol);
+            let reader = connect(1, address, b"?");
+            let mut flood = Vec::new();
+            for _ in 0..4 * MOST_CLIENTS {
+                server.round(|| Some(LEN));
+                flood.push(connect(flooder, address, request));
+                let held: usize = server.clients.iter().map(Client::bytes_held).sum();
+                assert!(server.clients.len() <= MOST_CLIENTS && held <= MOST_BYTES);
+            }
+            assert_eq!(hear(reader, || server.round(|| Some(0))).len(), LEN);
+        }
+    }
+
+    #[test]
+    fn input_that_is_never_needed_does_not_reset_the_answer() {
+        let protocol = zeros();
+        let (mut server, address) = start(&protocol);
+        let client = connect(1, address, &[b'?'; 40_000]);
+        assert_eq!(hear(client, || server.round(|| None)), b"sorry");
     }
 }

@@ -9,6 +9,7 @@ use ipoib_netstack::{Counters, Link, LinkState, MacAddress, PKey};
 
 use crate::daemon::capture::CaptureStatus;
 use crate::daemon::host::HostView;
+use crate::daemon::process::stderr;
 use crate::port::Port;
 
 pub type Counts = BTreeMap<&'static str, u64>;
@@ -31,7 +32,8 @@ impl Snapshot {
     /// Each counter's name, meaning and value.
     pub fn totals(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
         let reopens = ("adapter_reopens", "Times that the adapter came back.", self.reopens);
-        ipoib_netstack::internal::totals(&self.counters).chain([reopens])
+        let lost = ("log_lines_lost", "Log lines that stderr did not take.", stderr::lost_lines());
+        ipoib_netstack::internal::totals(&self.counters).chain([reopens, lost])
     }
 
     pub fn drops(&self) -> Counts {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::internal::translate::coalesce::Merging;
 use ipoib_netstack::internal::wire::virtio::Offload;
 use ipoib_netstack::{DropReason, Link, SendError};
 use rustix::io::{Errno, read, write, writev};
@@ -28,6 +29,8 @@ const MOST_PARTS: usize = 128;
 
 pub struct Pump {
     tap: Tap,
+    /// What is merged on the way to the kernel, which is less than it offered once it has refused.
+    merging: Option<Merging>,
     buffer: Box<[u8]>,
     /// The frame in `buffer` that the link has not taken in full.
     unsent: Option<Unsent>,
@@ -44,8 +47,15 @@ struct Unsent {
 
 impl Pump {
     pub fn new(tap: Tap) -> Self {
-        let buffer = vec![0; BUFFER_LEN].into();
-        Self { tap, buffer, unsent: None, may_have_frames: true, next_yield: Instant::now() }
+        let (merging, buffer) = (tap.merging(), vec![0; BUFFER_LEN].into());
+        Self {
+            tap,
+            merging,
+            buffer,
+            unsent: None,
+            may_have_frames: true,
+            next_yield: Instant::now(),
+        }
     }
 
     pub fn tap(&self) -> &Tap {
@@ -81,21 +91,29 @@ impl Pump {
 
     fn deliver(&mut self, link: &mut Link<Port>) -> bool {
         let tap = &self.tap;
-        let (mut frames, mut bytes) = (0, 0);
-        while frames < FRAMES_PER_TURN && bytes < DELIVERED_PER_TURN {
-            let mut written = |result: Result<usize, Errno>| result.map(|len| bytes += len).is_ok();
-            let found = if let Some(merging) = tap.merging() {
+        let (mut frames, mut bytes, mut refused) = (0, 0, None);
+        while frames < FRAMES_PER_TURN && bytes < DELIVERED_PER_TURN && refused.is_none() {
+            let found = if let Some(merging) = self.merging {
                 link.receive_coalesced(merging, |offload, parts| {
                     // Each merged UDP datagram takes room in the reader's socket, so each counts.
                     if offload.gso_type == Offload::GSO_UDP_L4 {
                         frames += parts.len() - 2;
                     }
-                    written(write_parts(tap, offload, parts))
+                    let result = write_parts(tap, offload, parts);
+                    if result == Err(Errno::INVAL) && parts.len() > 1 {
+                        refused = Some(offload.gso_type);
+                    }
+                    result.map(|len| bytes += len).is_ok()
                 })
             } else {
-                let taken = link.receive(|frame| written(write(tap, frame)));
-                if taken == Some(false) {
-                    link.count_drop(DropReason::HostRefused);
+                let taken = link.receive(|frame| match tap.merging().is_some() {
+                    true => write_parts(tap, &Offload::default(), &[frame]),
+                    false => write(tap, frame),
+                });
+                match taken {
+                    Some(Ok(len)) => bytes += len,
+                    Some(Err(_)) => link.count_drop(DropReason::HostRefused),
+                    None => {}
                 }
                 taken.is_some()
             };
@@ -104,10 +122,26 @@ impl Pump {
             }
             frames += 1;
         }
+        if let Some(gso_type) = refused {
+            self.stop_merging(gso_type);
+        }
         if frames >= BURST {
             self.let_readers_run();
         }
         frames > 0
+    }
+
+    /// Some kernels accept the offloads, and then refuse each merged write. The link still has the
+    /// frames of this one.
+    #[cold]
+    fn stop_merging(&mut self, gso_type: u8) {
+        if self.merging == self.tap.merging() {
+            log::warn!(
+                "the kernel refuses merged frames, so it gets plain ones, which is slower; use \
+                 another kernel, or give --no-offload to silence this"
+            );
+        }
+        self.merging = (gso_type == Offload::GSO_UDP_L4).then_some(Merging::Tcp);
     }
 
     /// Yields after a burst. A program that shares this core must read before its socket overflows.

@@ -1,13 +1,15 @@
-//! Log lines, which go to stderr.
+//! Which records are logged, and the form of their lines.
 
-use std::io::Write;
+use std::sync::LazyLock;
+use std::{env, io};
 
 use clap::{ArgAction, Args};
-use log::{Level, LevelFilter};
+use log::{Level, Log, Metadata, Record};
 
-use crate::usage::with_flags;
+use super::stderr;
+use crate::usage::{printable, with_flags};
 
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone, Copy, Default)]
 #[command(next_help_heading = "Logging")]
 pub struct Verbosity {
     /// Log more; twice for everything
@@ -31,19 +33,46 @@ impl Verbosity {
     }
 }
 
-pub fn start(verbosity: Verbosity) {
-    env_logger::Builder::new()
-        .filter_level(LevelFilter::Warn)
-        .filter_module("ipoib", LevelFilter::Trace)
-        .format(|out, record| {
-            let prefix = match record.level() {
-                Level::Error => "error: ",
-                Level::Warn => "warning: ",
-                Level::Info => "",
-                Level::Debug | Level::Trace => "debug: ",
-            };
-            writeln!(out, "{prefix}{}", with_flags(&record.args().to_string()))
-        })
-        .init();
-    verbosity.apply(Level::Info);
+struct Logger;
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.level() <= Level::Warn || metadata.target().starts_with("ipoib")
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        if self.enabled(record.metadata()) {
+            stderr::write(line(record.level(), &with_flags(&record.args().to_string())));
+        }
+    }
+
+    fn flush(&self) {
+        stderr::flush();
+    }
+}
+
+pub fn start() {
+    // It fails only if the program that called `run_command_line` has a logger of its own.
+    let _ = log::set_logger(&Logger);
+    Verbosity::default().apply(Level::Info);
+}
+
+/// One line, whatever `text` holds.
+pub(super) fn line(level: Level, text: &str) -> String {
+    static IS_JOURNAL: LazyLock<bool> = LazyLock::new(is_journal);
+    // The journal takes a line's priority from a prefix (sd-daemon(3)).
+    let (priority, word) = match level {
+        Level::Error => ("<3>", "error: "),
+        Level::Warn => ("<4>", "warning: "),
+        Level::Info => ("<6>", ""),
+        Level::Debug | Level::Trace => ("<7>", "debug: "),
+    };
+    format!("{}{word}{}\n", if *IS_JOURNAL { priority } else { "" }, printable(text))
+}
+
+/// The variable is inherited even where stderr was redirected, so it names the stream
+/// (systemd.exec(5)).
+fn is_journal() -> bool {
+    let stream = rustix::fs::fstat(io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
+    stream.is_ok_and(|stream| env::var("JOURNAL_STREAM") == Ok(stream))
 }

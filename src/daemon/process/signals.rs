@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::{io, mem, ptr};
 
-use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 use crate::daemon::control::mailbox::Mailbox;
 
@@ -17,6 +17,8 @@ const GRACE: libc::itimerval = libc::itimerval {
 
 pub fn stop_on_signals(mailbox: &'static Mailbox) -> io::Result<()> {
     signal_hook::flag::register_conditional_shutdown(SIGALRM, 0, Arc::new(AtomicBool::new(true)))?;
+    // A log or capture that outgrows `ulimit -f` then fails its write, and does not end the link.
+    signal_hook::flag::register(SIGXFSZ, Arc::default())?;
     // Under nohup, SIGHUP is ignored and stays so.
     for signal in [SIGTERM, SIGINT].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)) {
         // SAFETY: `request_stop` uses only atomics and bare system calls, and does not panic.

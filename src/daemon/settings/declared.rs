@@ -4,7 +4,9 @@
 //! A field's name is its flag and its key, and so can never change.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -17,6 +19,9 @@ use crate::daemon::host::InterfaceName;
 use crate::memory::PoolMemory;
 use crate::port::{DeviceName, PortOptions};
 use crate::usage::UsageError;
+
+/// RFC 8200 §5. Below it, Linux turns IPv6 off on the interface.
+const SMALLEST_IPV6_MTU: usize = 1280;
 
 settings! {
     /// The interface to create [default: ib0]
@@ -74,7 +79,7 @@ settings! {
 
     /// Drop root, all groups and all capabilities for this user once the devices are open
     #[arg(long, value_name = "NAME", help_heading = "Service")]
-    user: Option<String>,
+    user: Option<String> = parse::user,
     /// Record the InfiniBand side in this file, for Wireshark
     #[arg(long, value_name = "FILE", help_heading = "Service")]
     capture: Option<PathBuf>,
@@ -87,6 +92,14 @@ settings! {
     /// Where the buffer pools lie: heap, hugepages or file:PATH [default: heap]
     #[arg(long, value_name = "KIND", help_heading = "Tuning")]
     pool_memory: Option<PoolMemory>,
+    /// Buffers in the send pool [default: 512]
+    #[arg(long, value_name = "N", help_heading = "Tuning")]
+    send_slots: Option<usize> = parse::slots,
+    /// Buffers in the receive pool [default: 512]
+    ///
+    /// An adapter drops a datagram that finds none free. Each locks about 4 KiB.
+    #[arg(long, value_name = "N", help_heading = "Tuning")]
+    receive_slots: Option<usize> = parse::slots,
     /// Exchange plain frames with the kernel, with no segmentation or coalescing
     #[arg(long, switch(), help_heading = "Tuning")]
     no_offload: Option<bool>,
@@ -108,8 +121,8 @@ impl Switch for clap::Arg {
 }
 
 impl Settings {
-    /// Finds settings that contradict each other.
-    pub fn check(&self) -> Result<(), UsageError> {
+    /// Finds settings that could start on no host, so that a service is not restarted for them.
+    pub fn check(&self, config_file: Option<&Path>) -> Result<(), UsageError> {
         if self.guid.is_some() && !self.device.as_ref().is_some_and(DeviceName::is_soft) {
             return Err(UsageError(
                 "a real port has a GUID of its own; use --guid only with --device soft".into(),
@@ -121,7 +134,42 @@ impl Settings {
                  `ip address add {address} dev {bridge}`"
             )));
         }
+        if let Some(bridge) = self.bridge.as_ref().filter(|&bridge| *bridge == self.name()) {
+            return Err(UsageError(format!(
+                "{bridge} cannot be its own bridge; give the interface another name than --bridge"
+            )));
+        }
+        if let Some(mtu) = self.mtu.filter(|&mtu| mtu < SMALLEST_IPV6_MTU)
+            && let Some(address) = self.address.iter().find(|cidr| cidr.addr().is_ipv6())
+        {
+            return Err(UsageError(format!(
+                "IPv6 does not run at an MTU of {mtu}; raise --mtu to {SMALLEST_IPV6_MTU}, or \
+                 leave out the address {address}"
+            )));
+        }
+        self.check_files(config_file)?;
         check_config(&self.link_config()).map_err(|error| UsageError(error.to_string()))
+    }
+
+    fn check_files(&self, config_file: Option<&Path>) -> Result<(), UsageError> {
+        let pool = self.pool_memory.as_ref().map(ToString::to_string).unwrap_or_default();
+        let (pool, capture) = (pool.strip_prefix("file:").map(Path::new), self.capture.as_deref());
+        if let Some(path) = pool.into_iter().chain(capture).find(|path| !can_name_a_file(path)) {
+            return Err(UsageError(format!(
+                "`{}` cannot name a file; expected a path that does not end in a directory, with \
+                 no NUL and no part over {} bytes",
+                path.display(),
+                libc::NAME_MAX
+            )));
+        }
+        for (other, what) in [(pool, "the pool file"), (config_file, "the configuration")] {
+            if capture.zip(other).is_some_and(|(capture, other)| is_same_file(capture, other)) {
+                return Err(UsageError(format!(
+                    "the capture would replace {what}; give --capture a file of its own"
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub fn name(&self) -> InterfaceName {
@@ -141,6 +189,24 @@ impl Settings {
         config.max_stations = self.max_stations.unwrap_or(config.max_stations);
         config.station_idle = self.station_idle.unwrap_or(config.station_idle);
         config.leave_groups = self.leave_groups.unwrap_or(config.leave_groups);
+        config.send_slots = self.send_slots.unwrap_or(config.send_slots);
+        config.receive_slots = self.receive_slots.unwrap_or(config.receive_slots);
         config
+    }
+}
+
+fn can_name_a_file(path: &Path) -> bool {
+    let bytes = path.as_os_str().as_bytes();
+    let mut parts = bytes.rsplit(|&byte| byte == b'/');
+    !matches!(parts.clone().next(), Some(b"" | b"." | b".."))
+        && parts.all(|part| part.len() <= libc::NAME_MAX as usize && !part.contains(&0))
+        && bytes.len() < libc::PATH_MAX as usize
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|it| (it.is_file(), it.dev(), it.ino()));
+    match identity(one) {
+        Some((is_file, ..)) => is_file && identity(one) == identity(other),
+        None => one == other,
     }
 }

@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use ipoib_netstack::MacAddress;
 
 const STATIONS: RangeInclusive<usize> = 1..=65_536;
+const SLOTS: RangeInclusive<usize> = 4..=32_768;
 /// From the smallest MTU that IPv4 allows (RFC 791) to the largest of IPoIB's datagram mode.
 const MTUS: RangeInclusive<usize> = 68..=4092;
 const LONGEST_DURATION: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -29,6 +30,21 @@ pub fn mtu(text: &str) -> Result<usize, String> {
 
 pub fn stations(text: &str) -> Result<usize, String> {
     within(text, "a number of stations", STATIONS)
+}
+
+pub fn slots(text: &str) -> Result<usize, String> {
+    within(text, "a number of slots", SLOTS)
+}
+
+/// Whether the account exists is the host's affair, and is found out at the start.
+pub fn user(text: &str) -> Result<String, String> {
+    if text == "root" || text.parse() == Ok(0_u32) {
+        return Err(format!("the user `{text}` is root; expected an unprivileged account"));
+    }
+    if text.is_empty() || text.contains([':', '\n', '\0']) {
+        return Err(format!("`{text}` cannot name a user; expected an account's name or number"));
+    }
+    Ok(text.into())
 }
 
 fn within(text: &str, what: &str, range: RangeInclusive<usize>) -> Result<usize, String> {
@@ -55,9 +71,16 @@ pub fn idle(text: &str) -> Result<Duration, String> {
 }
 
 pub fn endpoint(text: &str) -> Result<SocketAddr, String> {
-    text.trim().parse().map_err(|_| {
-        format!("`{text}` is not ADDR:PORT; expected, for example, 127.0.0.1:9617 or [::1]:9617")
-    })
+    let examples = "expected, for example, 127.0.0.1:9617 or [::1]:9617";
+    match text.trim().parse() {
+        Ok(SocketAddr::V6(it)) if it.ip().is_multicast() => {
+            Err(format!("no server can listen at the group {}; {examples}", it.ip()))
+        }
+        Ok(SocketAddr::V6(it)) if it.ip().is_unicast_link_local() && it.scope_id() == 0 => {
+            Err(format!("`{text}` names no link; expected its index, as in [fe80::1%2]:9617"))
+        }
+        result => result.map_err(|_| format!("`{text}` is not ADDR:PORT; {examples}")),
+    }
 }
 
 pub fn address(text: &str) -> Result<IpNet, String> {

@@ -1,0 +1,154 @@
+//! Gets log lines to stderr. A command waits for its reader, but the driver never does.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use log::Level;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{logging, threads};
+
+/// Past this, the oldest line makes room: the last ones say why the driver ended.
+const MOST_LINES: usize = 1024;
+/// How long a stalled reader may hold up the exit.
+const FLUSH_LIMIT: Duration = Duration::from_millis(500);
+const FLUSH_STEP: Duration = Duration::from_millis(1);
+
+/// Who writes a line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Writer {
+    /// Whoever logs it, however long that takes.
+    Caller,
+    /// Whoever logs it or a later one, if stderr has room. A process that is yet to give up root
+    /// must have no second thread.
+    CallerIfRoom,
+    Thread,
+}
+
+struct Backlog {
+    writer: Writer,
+    lines: VecDeque<String>,
+    is_writing: bool,
+    lost: u64,
+    /// Lost lines that the log has not been told of.
+    unreported: u64,
+}
+
+/// It is never held during a write.
+static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog {
+    writer: Writer::Caller,
+    lines: VecDeque::new(),
+    is_writing: false,
+    lost: 0,
+    unreported: 0,
+});
+static QUEUED: Condvar = Condvar::new();
+
+fn backlog() -> MutexGuard<'static, Backlog> {
+    BACKLOG.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// From now on a line that stderr has no room for is queued.
+pub fn stop_waiting() {
+    backlog().writer = Writer::CallerIfRoom;
+}
+
+/// From now on no caller writes, since a file has room even while its disk or server hangs.
+pub fn start_thread() {
+    let write_for_ever = || {
+        loop {
+            drop(QUEUED.wait_while(backlog(), |it| it.lines.is_empty() || it.is_writing));
+            write_next();
+        }
+    };
+    if threads::spawn("log", "a log file that hangs stops traffic", write_for_ever) {
+        backlog().writer = Writer::Thread;
+    }
+}
+
+pub fn lost_lines() -> u64 {
+    backlog().lost
+}
+
+pub fn write(line: String) {
+    let mut backlog = backlog();
+    if backlog.writer == Writer::Caller {
+        drop(backlog);
+        return drop(write_all(&line));
+    }
+    if backlog.lines.len() == MOST_LINES {
+        backlog.lines.pop_front();
+        backlog.lost += 1;
+        backlog.unreported += 1;
+    }
+    backlog.lines.push_back(line);
+    drop(backlog);
+    pass_on();
+}
+
+/// Waits briefly for the queued lines to be written.
+pub fn flush() {
+    let deadline = Instant::now() + FLUSH_LIMIT;
+    let is_done = |backlog: &Backlog| backlog.lines.is_empty() && !backlog.is_writing;
+    while !is_done(&backlog()) && Instant::now() < deadline {
+        pass_on();
+        thread::sleep(FLUSH_STEP);
+    }
+}
+
+fn pass_on() {
+    QUEUED.notify_one();
+    if backlog().writer == Writer::CallerIfRoom {
+        while has_room(Some(&Timespec::default())) && write_next() {}
+    }
+}
+
+/// Returns false if there is no line, or another thread is writing one.
+fn write_next() -> bool {
+    let (mut text, unreported) = {
+        let mut backlog = backlog();
+        let next = if backlog.is_writing { None } else { backlog.lines.pop_front() };
+        let Some(line) = next else { return false };
+        backlog.is_writing = true;
+        (line, mem::take(&mut backlog.unreported))
+    };
+    if unreported > 0 {
+        let notice = format!(
+            "{unreported} log lines were lost, because stderr did not take them; check its reader \
+             or its disk"
+        );
+        text.insert_str(0, &logging::line(Level::Warn, &notice));
+    }
+    let has_failed = write_all(&text).is_err();
+    let mut backlog = backlog();
+    backlog.is_writing = false;
+    if has_failed {
+        backlog.lost += 1;
+        backlog.unreported += unreported + 1;
+    }
+    QUEUED.notify_one();
+    true
+}
+
+fn write_all(text: &str) -> io::Result<()> {
+    let mut rest = text.as_bytes();
+    while !rest.is_empty() {
+        match io::stderr().write(rest) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(len) => rest = &rest[len..],
+            // Any process that shares the descriptor can make it non-blocking.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => _ = has_room(None),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// Also true if a write would fail at once.
+fn has_room(timeout: Option<&Timespec>) -> bool {
+    poll(&mut [PollFd::new(&io::stderr(), PollFlags::OUT)], timeout) == Ok(1)
+}
