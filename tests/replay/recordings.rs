@@ -6,6 +6,7 @@ use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use ipoib::internal::Format;
 use ipoib::replay::Side;
 
+use crate::build::ARP;
 use crate::framing::{convert, records};
 use crate::{recording, recording_path, replay, skipped};
 
@@ -68,6 +69,28 @@ fn each_infiniband_recording_loses_only_what_is_not_ip() {
 }
 
 #[test]
+fn another_form_of_a_recording_gives_its_packets() {
+    let payloads = |name: &str, has_arp: bool| {
+        let outcome = replay(&recording(name));
+        assert_eq!(outcome.summary.damage, None, "{name}");
+        let sent = outcome.sent.into_iter().map(|sent| (sent.time, sent.group, sent.payload));
+        sent.filter(|(.., payload)| has_arp || payload[..2] != ARP).collect::<Vec<_>>()
+    };
+    for (form, original) in [("erf-ethernet.pcap", "ipv4"), ("padded.pcap.gz", "udhcpc")] {
+        let original = payloads(&format!("tap/{original}.pcap"), true);
+        assert_eq!(payloads(&format!("converted/{form}"), true), original, "{form}");
+    }
+    // Raw IP does not show that a subnet's broadcast address is one, so groups are left out.
+    let [raw, original] = ["converted/raw-ipv4.pcap", "tap/ipv4.pcap"].map(|name| {
+        payloads(name, false)
+            .into_iter()
+            .map(|(time, _, payload)| (time, payload))
+            .collect::<Vec<_>>()
+    });
+    assert_eq!(raw, original);
+}
+
+#[test]
 fn the_output_is_the_same_on_every_run() {
     for name in names("tap").into_iter().chain(names("lab")) {
         let file = recording(&name);
@@ -78,8 +101,8 @@ fn the_output_is_the_same_on_every_run() {
 #[test]
 fn the_table_says_how_each_was_made() {
     let table = fs::read_to_string(recording_path("README.md")).unwrap();
-    for name in names("tap").into_iter().chain(names("lab")) {
-        let stem = name[4..].split('.').next().unwrap();
+    for name in ["tap", "lab", "converted"].into_iter().flat_map(names) {
+        let stem = name.split(['/', '.']).nth(1).unwrap();
         assert!(table.contains(&format!("| `{stem}")), "{name}");
     }
 }

@@ -180,7 +180,8 @@ class Trial:
     vlans: dict[int, int]
 
     def convert(self, source: Path, inputs: list[Record], form: str) -> tuple[Path, list[Record]]:
-        output = self.scratch / f"{source.name}.{form}.pcap"
+        # The trip through link type 242 also tries gzip, written and read.
+        output = self.scratch / f"{source.name}.{form}.pcap{'.gz' if form == 'ipoib' else ''}"
         command = [str(self.ipoib), "replay", str(source), "-o", str(output), "--json"]
         command += [] if form == "ethernet" else ["--format", form]
         command += [f"--vlan={tag}={pkey:#x}" for tag, pkey in self.vlans.items()]
@@ -194,6 +195,7 @@ class Trial:
             require(results[0] == results[1], "two runs wrote different bytes")
             hop = Hop(self.vlans, deque(outputs))
             whole = hop.judge(inputs)
+            require_equal("the damage", summary["damage"], None)
             require_equal("read", summary["read"], len(inputs))
             require_equal("written", summary["written"], len(outputs))
             require(summary["converted"] >= whole, "too few records are counted as converted")

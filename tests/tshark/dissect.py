@@ -75,7 +75,7 @@ def parse(pairs: tuple[Any, ...]) -> Record:
     collect(pairs)
     protocols = fields["frame.protocols"][0].split(":")
     record = Record(fields, bytes.fromhex(fields["frame_raw"][0][0]), protocols)
-    framing = {"eth", "ethertype", "vlan", "sll", "null", "erf", "infiniband", "ipoib"}
+    framing = {"eth", "ethertype", "vlan", "sll", "null", "raw", "erf", "infiniband", "ipoib"}
     network = next((name for name in protocols if name not in framing), "")
     if network in NETWORK_LAYERS and f"{network}_raw" in fields:
         rest = record.frame[record.offset(network) :]
