@@ -1,6 +1,6 @@
 //! What the `ipoib` crate and the tests need beyond the public API. It may change in any release.
 
-pub use crate::link::ext::{Detached, LinkExt};
+pub use crate::link::ext::{Detached, Guest, HostFacts, LinkExt};
 use crate::{Config, Counters, Error, Guid, LinkAddress, MacAddress, Mtu, PKey};
 
 /// Wire formats.

@@ -181,9 +181,9 @@ fn an_address_that_was_only_overheard_is_not_announced_unless_its_station_still_
         net.fabric.set_cable(net.id(0), true);
         net.run(millis(10));
         let probe = net.made_up(0).into_iter().find(|frame| frame[12..14] == [8, 6]).unwrap();
-        assert_eq!(probe[14..], arp(1, &source(&probe).octets(), 0.into(), &[0; 6], ip(0)));
+        assert_eq!(probe[14..], arp(1, &source(&probe).octets(), ASKER, &[0; 6], ip(0)));
         if still_there {
-            net.send(0, &arp_reply(net.mac(0), ip(0), source(&probe), 0.into()));
+            net.send(0, &arp_reply(net.mac(0), ip(0), source(&probe), ASKER));
         }
         net.run(seconds(5));
         assert_eq!(net.delivered(1).len(), if still_there { 3 } else { 0 });

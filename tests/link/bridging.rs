@@ -28,9 +28,9 @@ fn a_guest_that_only_sends_ipv4_is_announced_once_it_answers() {
     let [question] = &speak(&mut net, own.into())[..] else { panic!("one question") };
     assert_eq!(
         *question,
-        [&guest(1).octets(), &arp_request(source(question), 0.into(), own)[6..]].concat()
+        [&guest(1).octets(), &arp_request(source(question), ASKER, own)[6..]].concat()
     );
-    net.send(0, &arp_reply(guest(1), own, source(question), 0.into()));
+    net.send(0, &arp_reply(guest(1), own, source(question), ASKER));
     let announcement = net.delivered_one(1);
     assert_eq!(announcement, arp_request(source(&announcement), own, own));
 

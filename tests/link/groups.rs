@@ -36,13 +36,15 @@ fn a_report_joins_and_a_leave_that_nobody_contests_detaches() {
 }
 
 #[test]
-fn a_port_of_our_own_can_leave_groups_whose_listeners_have_gone_silent() {
+fn a_port_of_our_own_can_leave_a_group_that_its_listener_no_longer_answers_for() {
     let mut net = Net::empty();
     net.add(config(|config| config.leave_groups = true));
     net.send(0, &report(net.mac(0), "239.1.2.3", true));
-    net.run(seconds(255));
-    assert!(net.fabric.group(mgid("239.1.2.3")).is_some());
-    net.run(seconds(10));
+    for _ in 0..4 {
+        assert!(net.fabric.group(mgid("239.1.2.3")).is_some());
+        net.send(0, &answer(net.mac(0), "239.1.2.4"));
+        net.run(seconds(85));
+    }
     assert!(net.fabric.group(mgid("239.1.2.3")).is_none());
 }
 
@@ -118,8 +120,12 @@ fn a_full_group_table_gives_up_senders_first_and_then_counts() {
         assert!(net.group_reaches(1, group, 0));
     }
     let before = net.dropped(0, DropReason::GroupLimit);
-    net.send(0, &to_group(net.mac(0), "239.0.0.3"));
+    net.send(0, &report(net.mac(0), "239.0.0.3", true));
     assert_eq!(net.dropped(0, DropReason::GroupLimit), before + 1);
+    for group in ["239.0.0.4", "239.0.0.5"] {
+        net.send(1, &report(net.mac(1), group, true));
+        assert!(net.group_reaches(0, group, 1), "room is kept for senders");
+    }
     net.assert_all_slots_are_back();
 }
 

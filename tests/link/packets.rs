@@ -7,6 +7,9 @@ use ipoib_netstack::{Gid, Guid, Lid, LinkAddress, MacAddress, PKey, QKey, Qpn};
 
 pub const BROADCAST: MacAddress = MacAddress::BROADCAST;
 
+/// The sender of the link's ARP questions (RFC 7600).
+pub const ASKER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
+
 pub fn guest(number: u8) -> MacAddress {
     MacAddress::new([0x52, 0x54, 0, 0, 0, number])
 }
@@ -212,12 +215,20 @@ pub fn to_group(from: MacAddress, group: &str) -> Vec<u8> {
 
 /// An IGMPv3 or MLDv2 report that listens to a group, or leaves it.
 pub fn report(from: MacAddress, group: &str, listens: bool) -> Vec<u8> {
+    record(from, group, if listens { 4 } else { 3 })
+}
+
+/// The same in answer to a query.
+pub fn answer(from: MacAddress, group: &str) -> Vec<u8> {
+    record(from, group, 2)
+}
+
+/// A report with one record of a type from RFC 3376 §4.2.12, and no sources.
+pub fn record(from: MacAddress, group: &str, record_type: u8) -> Vec<u8> {
     let group: IpAddr = group.parse().unwrap();
     let (routers, protocol, kind) =
         if group.is_ipv4() { ("224.0.0.22", 2, 0x22) } else { ("ff02::16", 58, 143) };
-    let message =
-        [&[kind, 0, 0, 0, 0, 0, 0, 1, if listens { 4 } else { 3 }, 0, 0, 0][..], &octets(group)]
-            .concat();
+    let message = [&[kind, 0, 0, 0, 0, 0, 0, 1, record_type, 0, 0, 0][..], &octets(group)].concat();
     let routers = routers.parse().unwrap();
     frame(group_mac(routers), from, &ip_packet(source_for(group), routers, protocol, message, 2))
 }

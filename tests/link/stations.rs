@@ -52,7 +52,7 @@ fn a_quiet_guest_stays_and_one_that_has_left_ages_out() {
     for _ in 0..700 {
         net.run(seconds(1));
         for probe in net.made_up(0).into_iter().filter(|frame| destination(frame) == guest(1)) {
-            net.send(0, &arp_reply(guest(1), ip(101), source(&probe), 0.into()));
+            net.send(0, &arp_reply(guest(1), ip(101), source(&probe), ASKER));
         }
     }
     assert!(

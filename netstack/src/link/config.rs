@@ -66,15 +66,18 @@ pub struct Config {
     pub send_slots: usize,
     /// Slots in the receive pool, at least 4.
     pub receive_slots: usize,
-    /// Ethernet addresses with a queue pair of their own, the link's included. More are refused.
+    /// Ethernet addresses with a queue pair of their own, the link's included. A further one is
+    /// refused, unless it can take the place of one that has left.
     pub max_stations: usize,
     /// Peers on the fabric. Past that, one that has not been used lately is forgotten.
     pub max_peers: usize,
-    /// Multicast groups, listened or sent to, beside the three that each partition always joins.
+    /// Multicast groups to listen to, beside the three that each partition always joins. Groups
+    /// that are only sent to use what is left, and an eighth as many again.
     pub max_groups: usize,
-    /// IP addresses on the Ethernet side that are remembered in order to announce them.
+    /// IP addresses on the Ethernet side that are remembered in order to announce them, beside one
+    /// for each guest.
     pub max_addresses: usize,
-    /// DHCP exchanges in progress.
+    /// DHCP requests that are remembered for each side. Past that, whoever has most loses its oldest.
     pub max_dhcp_transactions: usize,
     /// How long a station may be silent before it is asked, and removed if it does not answer.
     pub station_idle: Duration,
@@ -96,7 +99,7 @@ impl Default for Config {
             max_peers: 14_000,
             max_groups: 2048,
             max_addresses: 1024,
-            max_dhcp_transactions: 256,
+            max_dhcp_transactions: 1024,
             ..Self::smallest()
         }
     }

@@ -5,6 +5,7 @@ use alloc::boxed::Box;
 use smoltcp::time::Instant;
 
 use super::fabric::Fabric;
+pub use super::hosts::{Guest, HostFacts};
 use super::parts::Parts;
 use super::policy::Policy;
 use super::transport::{Observer, Transport};
@@ -37,7 +38,8 @@ pub trait LinkExt<A>: Sized {
     ) -> Result<(), SendError>;
 
     /// Lends the next frame in parts, with as many segments merged into it as have valid
-    /// checksums and follow in order. `write` returns whether the host took it.
+    /// checksums and follow in order. `write` returns whether the host took it. The segments
+    /// of a refused frame stay, and are lent one by one.
     fn receive_coalesced(
         &mut self,
         merging: Merging,
@@ -52,6 +54,19 @@ pub trait LinkExt<A>: Sized {
 
     /// Asks the stations now which groups they listen to.
     fn query_listeners(&mut self);
+
+    /// Follows what the kernel knows. Call it whenever any of that changes.
+    fn follow_host(&mut self, facts: &HostFacts);
+
+    /// Sets [`Config::leave_groups`].
+    fn set_leaves_groups(&mut self, leaves: bool);
+
+    /// Ends the port's send-only memberships before an exit and, `as_listener`, its full ones. The
+    /// link joins nothing from then on. Poll it while [`Self::is_leaving`].
+    fn leave_groups(&mut self, as_listener: bool);
+
+    /// Whether a leave is still unanswered.
+    fn is_leaving(&self) -> bool;
 
     /// Shows every datagram and MAD to `observer`, for a capture. It ends with the adapter.
     fn observe(&mut self, observer: Observer);
@@ -88,6 +103,21 @@ impl Detached {
             Ok(transport) => Ok(Link::assemble(transport, *lasting, now)),
             Err(error) => Err((Self(lasting), error)),
         }
+    }
+
+    /// As [`LinkExt::follow_host`].
+    pub fn follow_host(&mut self, facts: &HostFacts) {
+        let Lasting { config, hosts, .. } = &mut *self.0;
+        while let Some(station) = hosts.usurper(facts) {
+            hosts.remove(station);
+        }
+        // What this starts is begun again when the link comes up, so the time does not matter.
+        hosts.follow(facts, config, Instant::ZERO);
+    }
+
+    /// The link's own Ethernet address.
+    pub fn mac(&self) -> MacAddress {
+        self.0.hosts.mac()
     }
 
     /// Traffic, and drops by reason, over all adapters so far.
@@ -144,11 +174,11 @@ impl<A: Adapter + Management> LinkExt<A> for Link<A> {
         write: impl FnOnce(&Offload, &[&[u8]]) -> bool,
     ) -> bool {
         let Parts { cx, inbox, .. } = &mut self.parts;
-        let written = inbox.read_merged(cx.transport.receive_pool_mut(), merging, write);
-        if let Some((refused, false)) = written {
-            cx.counters.count_drops(DropReason::HostRefused, refused);
+        let is_lost = inbox.read_merged(cx.transport.receive_pool_mut(), merging, write);
+        if is_lost == Some(true) {
+            cx.counters.count_drop(DropReason::HostRefused);
         }
-        written.is_some()
+        is_lost.is_some()
     }
 
     fn count_drop(&mut self, reason: DropReason) {
@@ -162,6 +192,26 @@ impl<A: Adapter + Management> LinkExt<A> for Link<A> {
 
     fn query_listeners(&mut self) {
         self.parts.hosts.query(self.parts.cx.now, true);
+    }
+
+    fn follow_host(&mut self, facts: &HostFacts) {
+        while let Some(station) = self.parts.hosts.usurper(facts) {
+            self.parts.remove_station(station);
+        }
+        self.parts.hosts.follow(facts, &self.config, self.parts.cx.now);
+    }
+
+    fn set_leaves_groups(&mut self, leaves: bool) {
+        self.config.leave_groups = leaves;
+        self.parts.fabric.set_leaves_groups(leaves);
+    }
+
+    fn leave_groups(&mut self, as_listener: bool) {
+        self.parts.fabric.leave_all(as_listener);
+    }
+
+    fn is_leaving(&self) -> bool {
+        self.parts.fabric.is_leaving()
     }
 
     fn observe(&mut self, observer: Observer) {

@@ -3,9 +3,11 @@
 use alloc::collections::VecDeque;
 use core::ops::Range;
 
+use crate::Mtu;
 use crate::dma::engine::PACKET;
 use crate::dma::pool::{Pool, Receiving, Slot};
 use crate::translate::coalesce::{MAX_HEADER, MAX_SEGMENTS, Merging, Run};
+use crate::translate::split::Split;
 use crate::wire::ethernet::EthernetHeader;
 use crate::wire::virtio::Offload;
 
@@ -25,21 +27,33 @@ impl<D> Frame<D> {
     }
 }
 
+struct Queued {
+    frame: Frame<Receiving>,
+    /// The MTU for which the packet is lent in fragments, or 0.
+    cuts: u16,
+}
+
 /// One front end's queue.
-pub struct Inbox(VecDeque<Frame<Receiving>>);
+pub struct Inbox {
+    queue: VecDeque<Queued>,
+    /// Of the first frame. Fragments are made as they are read, so they need no slots.
+    next_fragment: usize,
+    /// How many frames at the front were refused as one, and now go singly.
+    unmerged: usize,
+}
 
 impl Inbox {
     pub fn new(receive_slots: usize) -> Self {
-        Self(VecDeque::with_capacity(receive_slots))
+        Self { queue: VecDeque::with_capacity(receive_slots), next_fragment: 0, unmerged: 0 }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.queue.len()
     }
 
     pub fn frames(&self) -> impl Iterator<Item = &Frame<Receiving>> {
-        self.0.iter()
+        self.queue.iter().map(|queued| &queued.frame)
     }
 
     /// Puts `header` before the `len` bytes at [`PACKET`], and queues the frame.
@@ -53,13 +67,20 @@ impl Inbox {
     ) {
         let bytes = PACKET - header.header_len()..PACKET + len;
         header.emit(&mut pool.bytes_mut(&slot)[bytes.start..PACKET]);
-        self.0.push_back(Frame { slot, bytes });
+        self.queue.push_back(Queued { frame: Frame { slot, bytes }, cuts: 0 });
+    }
+
+    /// The last frame holds an IPv4 packet that may be fragmented, and must be for `mtu`.
+    pub fn fragment_last(&mut self, mtu: u16) {
+        if let Some(last) = self.queue.back_mut() {
+            last.cuts = mtu;
+        }
     }
 
     /// The caller returns the frame's slot to the pool.
     #[inline]
     pub fn pop(&mut self) -> Option<Frame<Receiving>> {
-        self.0.pop_front()
+        self.queue.pop_front().map(|queued| queued.frame)
     }
 
     /// Lends the next frame to `read`, then frees it.
@@ -69,24 +90,55 @@ impl Inbox {
         pool: &mut Pool<Receiving>,
         read: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
-        let result = read(self.0.front()?.read(pool));
+        let Queued { frame, cuts: 0 } = self.queue.front()? else {
+            return self.read_fragment(pool, read);
+        };
+        let result = read(frame.read(pool));
         self.discard(pool, 1);
         Some(result)
     }
 
+    /// The fragment is lent from the stack. It is past the adapter, which never sees it.
+    #[cold]
+    #[inline(never)]
+    fn read_fragment<R>(
+        &mut self,
+        pool: &mut Pool<Receiving>,
+        read: impl FnOnce(&[u8]) -> R,
+    ) -> Option<R> {
+        let Queued { frame, cuts } = self.queue.front()?;
+        let (header, packet) = frame.read(pool).split_at(PACKET - frame.bytes.start);
+        let split = Split::fragments(packet, usize::from(*cuts)).expect("checked on arrival");
+        let mut fragment = [0; PACKET + Mtu::BYTES_4096.bytes()];
+        fragment[..header.len()].copy_from_slice(header);
+        let len = split.write(packet, self.next_fragment, &mut fragment[header.len()..]);
+        let result = read(&fragment[..header.len() + len]);
+        self.next_fragment += 1;
+        if self.next_fragment == split.count() {
+            self.next_fragment = 0;
+            self.discard(pool, 1);
+        }
+        Some(result)
+    }
+
     /// Lends the next frame in parts, with as many segments merged into it as have valid checksums
-    /// and follow in order, then frees them. Returns how many frames that was, and `write`'s result.
+    /// and follow in order, then frees them. Returns whether a frame was lost to `write`'s refusal.
     #[inline]
     pub fn read_merged(
         &mut self,
         pool: &mut Pool<Receiving>,
         merging: Merging,
         write: impl FnOnce(&Offload, &[&[u8]]) -> bool,
-    ) -> Option<(usize, bool)> {
+    ) -> Option<bool> {
+        if self.unmerged > 0 || self.queue.front()?.cuts != 0 {
+            self.unmerged = self.unmerged.saturating_sub(1);
+            return self.read(pool, |frame| !write(&Offload::default(), &[frame]));
+        }
         let merging = if self.len() < UDP_BACKLOG { Merging::Tcp } else { merging };
-        let mut frames = self.0.iter().map(|frame| frame.read(pool));
+        let mut frames =
+            self.queue.iter().map_while(|it| (it.cuts == 0).then(|| it.frame.read(pool)));
         let first = frames.next()?;
-        let mut run = frames.len().checked_sub(1).and_then(|_| Run::start(first, merging));
+        let mut run = (self.len() > 1).then(|| Run::start(first, merging)).flatten();
         let second = run
             .as_mut()
             .zip(frames.next())
@@ -105,14 +157,18 @@ impl Inbox {
                 (run.segments(), write(&offload, &parts[..=run.segments()]))
             }
         };
-        self.discard(pool, count);
-        Some((count, is_taken))
+        if is_taken || count == 1 {
+            self.discard(pool, count);
+        } else {
+            self.unmerged = count;
+        }
+        Some(!is_taken && count == 1)
     }
 
     #[inline]
     fn discard(&mut self, pool: &mut Pool<Receiving>, count: usize) {
         for _ in 0..count {
-            if let Some(frame) = self.0.pop_front() {
+            if let Some(frame) = self.pop() {
                 pool.release(frame.slot);
             }
         }

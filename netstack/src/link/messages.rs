@@ -3,7 +3,9 @@
 
 use core::net::{IpAddr, Ipv4Addr};
 
-use super::hosts::{QUERIER_V6, RESPONSE_TIME};
+use etherparse::ArpHardwareId;
+
+use super::hosts::{Asker, QUERIER_V6, RESPONSE_TIME};
 use super::ids::{PartitionId, StationId};
 use super::parts::Parts;
 use crate::MacAddress;
@@ -13,6 +15,10 @@ use crate::dma::pool::{Pool, Sending};
 use crate::translate::{icmp, membership};
 use crate::wire::arp::{self, Arp};
 use crate::wire::ethernet::{EthernetHeader, ether_type};
+use crate::wire::put_u16;
+
+/// The sender of ARP questions: the dummy address of RFC 7600, which no host has.
+const ASKER_V4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 8);
 
 pub fn arp_request(
     sender: MacAddress,
@@ -22,14 +28,27 @@ pub fn arp_request(
     Arp { operation: arp::REQUEST, sender, sender_ip, target: MacAddress::default(), target_ip }
 }
 
-/// Asks a station whether it has `ip`.
+/// Asks a MAC on the Ethernet side whether it has `ip`.
 #[cold]
-pub fn ask_station(parts: &mut Parts<impl Adapter>, station: StationId, ip: IpAddr) {
-    let (to, from) = (parts.hosts.identity(station), parts.hosts.driver_mac());
+pub fn ask(
+    parts: &mut Parts<impl Adapter>,
+    to: (PartitionId, MacAddress),
+    ip: IpAddr,
+    asker: Asker,
+) {
+    let from = parts.hosts.driver_mac();
     match ip {
-        // With no sender address, it needs none on the station's network and fills no cache.
+        IpAddr::V4(ip) if asker == Asker::Driver => {
+            deliver(parts, to, ether_type::ARP, |out, _| {
+                Some(arp_request(from, ASKER_V4, ip).emit(out))
+            })
+        }
+        // From 0.0.0.0 it has the form of a rival's probe (RFC 5227 §2.1.1). Linux's kernel answers
+        // IEEE 802's hardware type, while the programs that watch for rivals accept only Ethernet's.
         IpAddr::V4(ip) => deliver(parts, to, ether_type::ARP, |out, _| {
-            Some(arp_request(from, Ipv4Addr::UNSPECIFIED, ip).emit(out))
+            let len = arp_request(from, Ipv4Addr::UNSPECIFIED, ip).emit(out);
+            put_u16(out, 0, ArpHardwareId::IEEE802.0);
+            Some(len)
         }),
         IpAddr::V6(ip) => deliver(parts, to, ether_type::IPV6, |out, _| {
             Some(icmp::neighbor_solicitation(out, QUERIER_V6, ip, ip, from))
@@ -38,15 +57,20 @@ pub fn ask_station(parts: &mut Parts<impl Adapter>, station: StationId, ip: IpAd
 }
 
 /// A general membership query, or for the snoopers' group a multicast router advertisement.
+///
+/// A query goes to the broadcast MAC, which a Linux bridge floods unseen. So it takes no part in
+/// the bridge's election of a querier, and does not make the bridge start filtering by reports.
 pub fn query(parts: &mut Parts<impl Adapter>, partition: PartitionId, source: IpAddr, all: IpAddr) {
     let ether_type = if source.is_ipv4() { ether_type::IPV4 } else { ether_type::IPV6 };
-    deliver(parts, (partition, MacAddress::for_ip_group(all)), ether_type, |out, _| {
-        Some(if all == membership::ALL_SNOOPERS_V4 || all == membership::ALL_SNOOPERS_V6 {
-            membership::emit_router_advertisement(out, source)
-        } else {
-            membership::emit_query(out, source, None, RESPONSE_TIME.total_millis() as u32)
-        })
-    });
+    if membership::is_for_snoopers(all) {
+        deliver(parts, (partition, MacAddress::for_ip_group(all)), ether_type, |out, _| {
+            Some(membership::emit_router_advertisement(out, source))
+        });
+    } else {
+        deliver(parts, (partition, MacAddress::BROADCAST), ether_type, |out, _| {
+            Some(membership::emit_query(out, source, None, RESPONSE_TIME.total_millis() as u32))
+        });
+    }
 }
 
 /// Tells a station that its packet exceeds the MTU (RFC 1191 §4, RFC 4443 §3.2). `write` is given

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::net::IpAddr;
 
 use super::fabric::{Fabric, Joined, PeerId};
-use super::hosts::{Hosts, LAST_CALL, MEMBERSHIP};
+use super::hosts::{Basis, Hosts, LAST_CALL, Listening, Newcomer};
 use super::ids::{PartitionId, StationId};
 use super::inbox::Inbox;
 use super::policy::Policy;
@@ -27,37 +27,49 @@ pub struct Parts<A> {
     pub dhcp: Dhcp,
     pub ticker: ReportTicker,
     pub policy: Policy,
-    /// Holds a membership report while it is acted on, which can touch the pool that it came in.
+    /// Holds a packet while it is acted on, which can touch the pool that it came in.
     pub report: Vec<u8>,
 }
 
 impl<A: Adapter> Parts<A> {
-    /// Finds a station or admits a new one.
-    #[inline(always)]
+    /// Finds or admits a station that a packet from another speaks of.
     pub fn station_for(
         &mut self,
         partition: PartitionId,
         mac: MacAddress,
     ) -> Result<StationId, DropReason> {
-        self.hosts.find(partition, mac).map_or_else(|| self.admit(partition, mac), Ok)
+        let known = self.hosts.find(partition, mac);
+        known.map_or_else(|| self.admit(partition, mac, Newcomer::Mentioned), Ok)
     }
 
+    /// Makes a station of a MAC that is none, if there is room or another gives way.
     #[cold]
-    fn admit(&mut self, partition: PartitionId, mac: MacAddress) -> Result<StationId, DropReason> {
-        // A peer's MAC on the Ethernet side is a frame of ours that a loop has brought back.
-        let is_looped =
-            mac == self.hosts.driver_mac() || self.fabric.peers().find(partition, mac).is_some();
-        if mac.is_multicast() || (self.policy.checks_sources && (is_looped || !mac.is_unicast())) {
+    pub fn admit(
+        &mut self,
+        partition: PartitionId,
+        mac: MacAddress,
+        newcomer: Newcomer,
+    ) -> Result<StationId, DropReason> {
+        let (now, is_live) = (self.cx.now, self.policy.checks_sources);
+        let is_looped = || mac == self.hosts.driver_mac() || self.fabric.stands_in(partition, mac);
+        if mac.is_multicast() || (is_live && !mac.is_unicast()) {
+            return Err(DropReason::BadSource);
+        } else if is_live && is_looped() {
+            self.hosts.warn_of_loop(mac);
             return Err(DropReason::BadSource);
         }
-        self.hosts.admit(partition, mac, self.cx.now).ok_or_else(|| {
-            if self.cx.counters.dropped(DropReason::StationLimit) == 0 {
-                // The link's own MAC counts once, however many partitions there are.
-                let limit = self.hosts.stations().len() + 1 - self.hosts.homes().len();
-                log::warn!("refusing {mac}: there are {limit} stations already; raise the limit of stations");
-            }
-            DropReason::StationLimit
-        })
+        let is_full = self.hosts.stations().room() == 0;
+        if is_full || (is_live && self.fabric.lacks_queues(now)) {
+            let Some(rival) = self.hosts.rival_of(mac, newcomer, now) else {
+                return Err(if is_full { DropReason::StationLimit } else { DropReason::NoQueue });
+            };
+            self.remove_station(rival);
+        }
+        let station = self.hosts.admit(partition, mac, now).ok_or(DropReason::StationLimit)?;
+        if is_live {
+            self.queue_of(station).inspect_err(|_| self.hosts.remove(station))?;
+        }
+        Ok(station)
     }
 
     /// In a replay, removes old stations until all the MACs of one more frame fit, so that none is
@@ -135,18 +147,48 @@ impl<A: Adapter> Parts<A> {
         fabric.learn_peer(cx, partition, address, is_taken).ok_or(DropReason::BadSource)
     }
 
-    /// The Ethernet side listens to `group`.
-    pub fn listen(&mut self, partition: PartitionId, group: IpAddr) {
-        if self.policy.originates && self.fabric.is_up(partition) {
-            let until = self.cx.now + MEMBERSHIP;
-            self.fabric.listen(&mut self.cx, (partition, group), until);
+    pub fn listen(&mut self, station: StationId, group: IpAddr, basis: Basis) {
+        if let Some(listening) = self.hosts.listen(station, group, basis, self.cx.now) {
+            self.receive_group(station, listening);
+        }
+    }
+
+    pub fn receive_group(
+        &mut self,
+        station: StationId,
+        Listening { group, until, rank }: Listening,
+    ) {
+        let (partition, _) = self.hosts.identity(station);
+        if self.fabric.is_up(partition) {
+            self.fabric.listen(&mut self.cx, (partition, group), until, rank);
+        }
+    }
+
+    /// Another station, or another IP group with the same MGID, may still want a group that this
+    /// one has left. A general query finds both.
+    pub fn last_call(&mut self, station: StationId, group: IpAddr) {
+        let ((partition, _), now) = (self.hosts.identity(station), self.cx.now);
+        if self.fabric.move_expiry((partition, group), |until| until.min(now + LAST_CALL)) {
+            self.hosts.query(now, false);
         }
     }
 
     /// An IPv6 address is asked for on its solicited-node group (RFC 4861 §7.2.1).
-    pub fn listen_for_solicitations(&mut self, partition: PartitionId, ip: IpAddr) {
+    pub fn hear_solicitations(&mut self, station: StationId, ip: IpAddr) {
         if let IpAddr::V6(ip) = ip {
-            self.listen(partition, icmp::solicited_node(ip).into());
+            self.listen(station, icmp::solicited_node(ip).into(), Basis::Lease);
+        }
+    }
+
+    /// Likewise for an address of the link's own.
+    pub fn listen_for_solicitations(&mut self, partition: PartitionId, ip: IpAddr) {
+        self.hear_solicitations(self.hosts.homes()[partition.index()], ip);
+    }
+
+    /// Leaves the asking to another querier. smoltcp is kept polled only for the link's own queries.
+    pub fn heard_querier(&mut self, partition: PartitionId, source: IpAddr) {
+        if !self.ticker.is_smoltcp() {
+            self.hosts.heard_querier(partition, source, self.cx.now);
         }
     }
 }

@@ -161,7 +161,7 @@ impl Cursor {
     }
 }
 
-/// An entry that holds its own key, which does not change while it is in a table.
+/// An entry that holds its own key, which only [`Table::rekey`] changes while it is in a table.
 pub trait Keyed {
     type Key: Hash + Eq;
 
@@ -231,6 +231,13 @@ impl<V: Keyed, T> Table<V, T> {
         let id = self.slab.insert(value)?;
         self.lookup.insert(&self.slab, id, V::key);
         Some(id)
+    }
+
+    /// Changes an entry's key to one that no other has.
+    pub fn rekey(&mut self, id: Id<T>, change: impl FnOnce(&mut V)) {
+        self.lookup.remove(id, &self.slab[id].key());
+        change(&mut self.slab[id]);
+        self.lookup.insert(&self.slab, id, V::key);
     }
 
     pub fn remove(&mut self, id: Id<T>) -> V {

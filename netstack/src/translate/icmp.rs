@@ -19,7 +19,7 @@ const HOP_LIMIT: u8 = 64;
 
 /// The group on which `address` is asked for (RFC 4291 §2.7.1).
 pub const fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
-    Ipv6Addr::from_bits(0xff02 << 112 | 0x1_ff00_0000 | address.to_bits() & 0xff_ffff)
+    Ipv6Addr::from_bits(nd::SOLICITED_NODES | address.to_bits() & 0xff_ffff)
 }
 
 /// In Ethernet form. From the unspecified address it names no `mac`, as RFC 4861 §4.3 requires.
@@ -41,8 +41,7 @@ pub fn unsolicited_advertisement(
     mac: MacAddress,
     is_router: bool,
 ) -> usize {
-    const OVERRIDE_FLAG: u8 = 0x20;
-    let flags = OVERRIDE_FLAG | if is_router { nd::ROUTER_FLAG } else { 0 };
+    let flags = nd::OVERRIDE_FLAG | if is_router { nd::ROUTER_FLAG } else { 0 };
     let option = Some((nd::TARGET_ADDRESS, mac));
     neighbor_message(buf, (target, ALL_NODES), (nd::NEIGHBOR_ADVERTISEMENT, flags), target, option)
 }

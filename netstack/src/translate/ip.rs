@@ -2,6 +2,7 @@
 
 use core::net::IpAddr;
 
+use super::checksum;
 use crate::DropReason;
 use crate::wire::dhcp::{self, CLIENT_PORT, SERVER_PORT};
 use crate::wire::ethernet::ether_type;
@@ -30,7 +31,7 @@ pub struct IpPacket {
 }
 
 /// An address of either version as one number, which compares faster than an [`IpAddr`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PackedIp(u128);
 
 impl From<IpAddr> for PackedIp {
@@ -80,6 +81,12 @@ pub fn plain(ether_type: u16, packet: &[u8]) -> Option<Plain> {
     let is_plain =
         matches!(protocol, protocol::TCP | protocol::UDP) && (least..=packet.len()).contains(&len);
     is_plain.then_some(Plain { source, len })
+}
+
+/// Whether the header's checksum is right, for a packet that [`inspect`] has accepted. IPv6 has none.
+pub fn has_sound_header(packet: &[u8]) -> bool {
+    let header = packet.get(..usize::from(packet[0] & 0xf) * 4);
+    packet[0] >> 4 == 6 || header.is_some_and(|header| checksum::sum(header) == checksum::VALID)
 }
 
 /// Checks a packet's version and lengths. Checksums are for its receiver to check.

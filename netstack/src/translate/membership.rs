@@ -6,6 +6,7 @@ use smoltcp::wire::{Icmpv6Message, Icmpv6Packet};
 
 use super::checksum::{self, VALID};
 use super::icmp::{ALL_NODES, finish_icmpv6};
+use super::ip::has_sound_header;
 use crate::wire::ip::{self, Layout, protocol, v4, v6};
 use crate::wire::{array_at, emit_into, put, u16_at};
 
@@ -22,11 +23,15 @@ pub const ALL_SNOOPERS_V6: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     Listen,
-    /// The sender may have stopped listening; a query will tell.
+    /// The sender listens, and says so only because it was asked (RFC 3376 §4.2.12).
+    Answer,
     Leave,
+    /// The sender wants fewer sources, and perhaps none any more; a query will tell.
+    Block,
 }
 
 enum Groups<'a> {
+    Query(IpAddr),
     /// The older versions name one group.
     Single(IpAddr, Change),
     Records {
@@ -60,6 +65,15 @@ pub fn is_suppressing_report(packet: &[u8]) -> bool {
     matches!(parse(packet), Some(Groups::Single(_, Change::Listen)))
 }
 
+pub fn is_general_query(packet: &[u8]) -> bool {
+    matches!(parse(packet), Some(Groups::Query(group)) if group.is_unspecified())
+}
+
+/// Whether this is the group of a multicast router advertisement.
+pub fn is_for_snoopers(group: IpAddr) -> bool {
+    group == ALL_SNOOPERS_V4 || group == ALL_SNOOPERS_V6
+}
+
 fn address(bytes: &[u8], offset: usize, len: usize) -> IpAddr {
     if len == 4 {
         array_at::<4>(bytes, offset).into()
@@ -72,8 +86,11 @@ fn parse(packet: &[u8]) -> Option<Groups<'_>> {
     let layout @ Layout { source, destination, protocol, .. } = Layout::parse(packet).ok()?;
     let body = layout.payload(packet);
     let (address_len, group_at, pseudo_header) = match (source, protocol) {
-        (IpAddr::V4(_), protocol::IGMP) => (4, 4, 0),
-        (IpAddr::V6(_), protocol::ICMPV6) => {
+        (IpAddr::V4(_), protocol::IGMP) if has_sound_header(packet) => (4, 4, 0),
+        // From any other source it may have been routed (RFC 3810 §5.1.14 and §5.2.13).
+        (IpAddr::V6(from), protocol::ICMPV6)
+            if from.is_unicast_link_local() || from.is_unspecified() =>
+        {
             (16, 8, checksum::pseudo_header(source, destination, protocol, body.len()))
         }
         _ => return None,
@@ -81,7 +98,10 @@ fn parse(packet: &[u8]) -> Option<Groups<'_>> {
     if body.len() < 8 || checksum::add(pseudo_header, checksum::sum(body)) != VALID {
         return None;
     }
+    let group =
+        (body.len() >= group_at + address_len).then(|| address(body, group_at, address_len));
     let change = match (protocol, body[0]) {
+        (protocol::IGMP, IGMP_QUERY) | (protocol::ICMPV6, 130) => return group.map(Groups::Query),
         (protocol::IGMP, 0x12 | 0x16) | (protocol::ICMPV6, 131) => Change::Listen,
         (protocol::IGMP, 0x17) | (protocol::ICMPV6, 132) => Change::Leave,
         (protocol::IGMP, 0x22) | (protocol::ICMPV6, 143) => {
@@ -93,8 +113,7 @@ fn parse(packet: &[u8]) -> Option<Groups<'_>> {
         }
         _ => return None,
     };
-    (body.len() >= group_at + address_len)
-        .then(|| Groups::Single(address(body, group_at, address_len), change))
+    Some(Groups::Single(group?, change))
 }
 
 /// IGMPv3 and MLDv2 records differ only in the length of an address.
@@ -118,10 +137,10 @@ fn records(
         let (record, rest) = bytes.split_at_checked(len)?;
         let group = address(record, 4, address_len);
         match (kind, sources) {
-            (IS_INCLUDE | TO_INCLUDE, 0) | (BLOCK, _) => each(group, Change::Leave),
-            (IS_EXCLUDE | TO_EXCLUDE, _) | (IS_INCLUDE | TO_INCLUDE | ALLOW, 1..) => {
-                each(group, Change::Listen);
-            }
+            (IS_INCLUDE | TO_INCLUDE, 0) => each(group, Change::Leave),
+            (BLOCK, _) => each(group, Change::Block),
+            (IS_EXCLUDE, _) | (IS_INCLUDE, 1..) => each(group, Change::Answer),
+            (TO_EXCLUDE, _) | (TO_INCLUDE | ALLOW, 1..) => each(group, Change::Listen),
             _ => {}
         }
         bytes = rest;

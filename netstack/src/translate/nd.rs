@@ -1,7 +1,7 @@
 //! Neighbour discovery (RFC 4861), whose link-layer address options take 8 bytes on Ethernet and
 //! 24 on InfiniBand (RFC 4391 §9.3).
 
-use core::net::Ipv6Addr;
+use core::net::{IpAddr, Ipv6Addr};
 use core::ops::Range;
 
 use super::checksum;
@@ -14,6 +14,9 @@ pub(super) const NEIGHBOR_SOLICITATION: u8 = 135;
 pub(super) const NEIGHBOR_ADVERTISEMENT: u8 = 136;
 pub(super) const REDIRECT: u8 = 137;
 pub(super) const ROUTER_FLAG: u8 = 0x80;
+pub(super) const OVERRIDE_FLAG: u8 = 0x20;
+/// ff02::1:ff00:0/104.
+pub(super) const SOLICITED_NODES: u128 = 0xff02 << 112 | 0x1_ff00_0000;
 pub(super) const SOURCE_ADDRESS: u8 = 1;
 pub(super) const TARGET_ADDRESS: u8 = 2;
 const REDIRECTED_HEADER: u8 = 4;
@@ -51,6 +54,41 @@ pub struct Discovery {
 /// Reads a message of either form, without looking at its options.
 pub fn summary(packet: &[u8]) -> Result<Discovery, DropReason> {
     parse(packet).map(|(_, discovery, _)| discovery)
+}
+
+/// The checks that a node makes before it believes a message (RFC 4861 §6.1, §7.1 and §8.1).
+pub fn validate<H: Hardware>(packet: &[u8]) -> Result<(), DropReason> {
+    const HOP_LIMIT: usize = 7;
+    const SOLICITED_FLAG: u8 = 0x40;
+    let (layout, Discovery { message, target, .. }, options) = parse(packet)?;
+    let [source_address, _] = survey::<H>(&packet[..layout.len], options)?.addresses;
+    let (Layout { source, destination, .. }, body) = (layout, layout.payload(packet));
+    let pseudo_header = checksum::pseudo_header(source, destination, protocol::ICMPV6, body.len());
+    let is_link_local = matches!(source, IpAddr::V6(source) if source.is_unicast_link_local());
+    let is_to_solicited_node =
+        matches!(destination, IpAddr::V6(to) if to.to_bits() >> 24 == SOLICITED_NODES >> 24);
+    let is_nameless = source.is_unspecified();
+    let suits_its_kind = match message {
+        Message::RouterSolicitation => !is_nameless || source_address.is_none(),
+        Message::RouterAdvertisement | Message::Redirect => is_link_local,
+        Message::NeighborSolicitation => {
+            !is_nameless || (source_address.is_none() && is_to_solicited_node)
+        }
+        Message::NeighborAdvertisement => {
+            !destination.is_multicast() || body[4] & SOLICITED_FLAG == 0
+        }
+    };
+    let is_valid = suits_its_kind
+        && (packet[HOP_LIMIT], body[1]) == (255, 0)
+        && !source.is_multicast()
+        && !target.is_some_and(|target| target.is_multicast() && message != Message::Redirect)
+        && checksum::add(pseudo_header, checksum::sum(body)) == checksum::VALID;
+    is_valid.then_some(()).ok_or(DropReason::MalformedNd)
+}
+
+/// Whether an advertisement replaces the address that its receivers hold.
+pub fn overrides(packet: &[u8]) -> bool {
+    parse(packet).is_ok_and(|(layout, ..)| layout.payload(packet)[4] & OVERRIDE_FLAG != 0)
 }
 
 /// The source and target addresses of a sound message in Ethernet form. The first of each counts.

@@ -18,6 +18,8 @@ enum Pieces {
     Segments,
     Datagrams,
     Fragments,
+    /// UDP datagrams, each in fragments of this much of it, its UDP header included.
+    FragmentedDatagrams(usize),
 }
 
 /// How one packet is to be cut. Offsets are into that packet.
@@ -50,7 +52,7 @@ impl Split {
     }
 
     /// Datagrams of `segment_size` bytes of data. The sender chose those boundaries, so if they do
-    /// not fit `mtu` the packet is [`DropReason::TooBig`].
+    /// not fit `mtu` each is fragmented, as [`Self::fragments`] would.
     pub fn udp(packet: &[u8], segment_size: usize, mtu: usize) -> Result<Self, DropReason> {
         let layout = Layout::parse(packet)?;
         if layout.protocol != protocol::UDP || segment_size == 0 {
@@ -59,7 +61,11 @@ impl Split {
         let data_len = layout.payload(packet).len().checked_sub(UDP_HEADER_LEN);
         let step = segment_size.min(data_len.ok_or(DropReason::Truncated)?).max(1);
         let split = Self::new(Pieces::Datagrams, packet, &layout, UDP_HEADER_LEN, mtu)?;
-        if step > split.step { Err(DropReason::TooBig) } else { Ok(Self { step, ..split }) }
+        if step <= split.step {
+            return Ok(Self { step, ..split });
+        }
+        let pieces = Pieces::FragmentedDatagrams(Self::fragments(packet, mtu)?.step);
+        Ok(Self { pieces, step, ..split })
     }
 
     /// Fragments of an IPv4 packet, or of a fragment. With DF, and in IPv6, only the sender may
@@ -115,12 +121,25 @@ impl Split {
     /// How many pieces there are: at least one.
     #[inline]
     pub fn count(&self) -> usize {
-        (self.len - self.data).div_ceil(self.step).max(1)
+        let data = self.len - self.data;
+        let Pieces::FragmentedDatagrams(part) = self.pieces else {
+            return data.div_ceil(self.step).max(1);
+        };
+        let fragments =
+            |len: usize| if len > 0 { (UDP_HEADER_LEN + len).div_ceil(part) } else { 0 };
+        data / self.step * fragments(self.step) + fragments(data % self.step)
+    }
+
+    pub fn makes_fragments(&self) -> bool {
+        !matches!(self.pieces, Pieces::Segments | Pieces::Datagrams)
     }
 
     /// The length of the longest piece, which is the first.
     #[inline]
     pub fn max_len(&self) -> usize {
+        if let Pieces::FragmentedDatagrams(part) = self.pieces {
+            return self.transport + part;
+        }
         self.data - self.jumbo + self.step.min(self.len - self.data)
     }
 
@@ -129,6 +148,9 @@ impl Split {
     pub fn write(&self, packet: &[u8], index: usize, out: &mut [u8]) -> usize {
         if index >= self.count() || packet.len() < self.len {
             return 0;
+        }
+        if let Pieces::FragmentedDatagrams(part) = self.pieces {
+            return self.write_datagram_fragment(packet, index, part, out).unwrap_or(0);
         }
         let offset = index * self.step;
         let rest = &packet[self.data + offset..self.len];
@@ -171,6 +193,41 @@ impl Split {
             put_u16(network, v4::CHECKSUM, !checksum::sum(network));
         }
         len
+    }
+
+    #[cold]
+    fn write_datagram_fragment(
+        &self,
+        packet: &[u8],
+        index: usize,
+        part: usize,
+        out: &mut [u8],
+    ) -> Option<usize> {
+        let fragments = (UDP_HEADER_LEN + self.step).div_ceil(part);
+        let (number, offset) = (index / fragments, index % fragments * part);
+        let data = packet[self.data..self.len].chunks(self.step).nth(number)?;
+        let datagram_len = UDP_HEADER_LEN + data.len();
+        let end = datagram_len.min(offset + part);
+        let len = self.transport + end - offset;
+        let (header, body) = out.get_mut(..len)?.split_at_mut(self.transport);
+        header.copy_from_slice(&packet[..self.transport]);
+        put_u16(header, v4::TOTAL_LEN, len as u16);
+        put_u16(header, v4::ID, u16_at(packet, v4::ID).wrapping_add(number as u16));
+        finish_fragment(header, &packet[..self.transport], offset, end == datagram_len);
+        checksum::set_ipv4(header);
+        if offset > 0 {
+            body.copy_from_slice(&data[offset - UDP_HEADER_LEN..end - UDP_HEADER_LEN]);
+            return Some(len);
+        }
+        let (udp, first) = body.split_at_mut(UDP_HEADER_LEN);
+        udp.copy_from_slice(&packet[self.transport..self.data]);
+        put_u16(udp, UDP_LEN, datagram_len as u16);
+        put_u16(udp, UDP_CHECKSUM, 0);
+        let parts = [datagram_len as u16, checksum::sum(udp), checksum::sum(data)];
+        let sum = parts.into_iter().fold(self.pseudo_header, checksum::add);
+        put_u16(udp, UDP_CHECKSUM, checksum::for_udp(!sum));
+        first.copy_from_slice(&data[..first.len()]);
+        Some(len)
     }
 
     fn copy_headers(&self, packet: &[u8], headers: &mut [u8], len: usize) {

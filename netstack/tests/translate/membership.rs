@@ -5,7 +5,10 @@ use crate::support::*;
 fn changes(packet: &[u8]) -> String {
     let mut found = Vec::new();
     membership::reports(packet, |group, change| {
-        found.push(format!("{}{group}", if change == Change::Listen { '+' } else { '-' }));
+        found.push(format!(
+            "{}{group}",
+            if matches!(change, Change::Listen | Change::Answer) { '+' } else { '-' }
+        ));
     });
     found.join(" ")
 }

@@ -2,23 +2,24 @@
 //! subnet administrator has given it.
 
 use alloc::boxed::Box;
-use alloc::collections::VecDeque;
-use core::ops::{Index, Range};
+use core::ops::Index;
 
 use smoltcp::time::{Duration, Instant};
 
+use super::parking::{Datagram, Parked, Parking};
 use super::resolution::PathState;
 use super::sa::{self, Priority, Question, REFUSALS_TOLERATED, Request};
 use crate::adapter::{Adapter, Path};
 use crate::dma::pool::{Sending, Slot};
 use crate::link::ids::{DestinationId, DestinationTag, PartitionId};
+use crate::link::once::Once;
 use crate::link::table::{Cursor, Keyed, Table};
 use crate::link::time::{Jitter, earliest};
-use crate::link::transport::{Context, HandleId, QueueId};
+use crate::link::transport::{Context, HandleId};
 use crate::report::Resolution;
 use crate::wire::datagram::Envelope;
 use crate::wire::mad::Status;
-use crate::{Config, DropReason, Gid, Lid, PKey, Qpn};
+use crate::{Config, DropReason, Gid, Lid, PKey};
 
 /// Long enough for two lost requests.
 const PARKING_TIME: Duration = Duration::from_secs(4);
@@ -26,29 +27,6 @@ const PARKING_TIME: Duration = Duration::from_secs(4);
 const PARKED_A_DESTINATION: usize = 64;
 const LONGEST_PATH_RETRY: Duration = Duration::from_secs(4);
 const LONGEST_WAIT: Duration = Duration::from_secs(4);
-
-/// The queue pair or group that a datagram is for.
-#[derive(Clone, Copy)]
-pub struct Recipient {
-    pub destination: DestinationId,
-    pub qpn: Qpn,
-    /// The destination's address handle, if that is known to be current.
-    pub shortcut: Option<HandleId>,
-}
-
-impl Recipient {
-    pub(super) fn members_of(group: DestinationId) -> Self {
-        Self { destination: group, qpn: Qpn::MULTICAST, shortcut: None }
-    }
-}
-
-/// A finished IPoIB payload in a send slot.
-pub struct Datagram {
-    pub slot: Slot<Sending>,
-    pub bytes: Range<usize>,
-    pub queue: QueueId,
-    pub to: Recipient,
-}
 
 pub struct Destination {
     pub partition: PartitionId,
@@ -88,6 +66,11 @@ impl Destination {
         self.state.report(self.is_asking)
     }
 
+    /// Whether it is a group that is not known to exist.
+    pub fn is_guess(&self) -> bool {
+        self.gid.is_multicast() && self.state.path().is_none()
+    }
+
     /// Why packets are dropped, if the subnet administrator has refused.
     pub fn drop_reason(&self) -> Option<DropReason> {
         match self.state {
@@ -109,10 +92,9 @@ impl Keyed for Destination {
 
 pub struct Destinations {
     table: Table<Destination, DestinationTag>,
-    /// Oldest first, with the time at which each is dropped. Each holds its queue pair open.
-    parked: VecDeque<(Datagram, Instant)>,
-    /// Half the send pool, so that ARP and traffic to other peers always get slots.
-    parking_space: usize,
+    /// Each parked packet holds its queue pair open.
+    parking: Parking,
+    is_parking_full: Once,
     /// By partition, for the observer.
     pkeys: Box<[PKey]>,
     sa: sa::Client,
@@ -129,13 +111,12 @@ impl Index<DestinationId> for Destinations {
 
 impl Destinations {
     pub fn new(capacity: usize, config: &Config, seed: u64, now: Instant) -> Self {
-        let parking_space = config.send_slots / 2;
         Self {
             table: Table::new(capacity, seed),
-            parked: VecDeque::with_capacity(parking_space),
-            parking_space,
+            parking: Parking::new(config),
+            is_parking_full: Once::default(),
             pkeys: alloc::vec![PKey::DEFAULT; config.partitions()].into(),
-            sa: sa::Client::new(capacity, seed, now),
+            sa: sa::Client::new(capacity, capacity - config.max_peers, seed, now),
             jitter: Jitter::new(seed),
         }
     }
@@ -160,9 +141,7 @@ impl Destinations {
     pub fn release(&mut self, cx: &mut Context<impl Adapter>, id: DestinationId) {
         self.table[id].users -= 1;
         if self.table[id].users == 0 {
-            if self.table[id].is_asking {
-                self.sa.cancel(|other| other == id);
-            }
+            self.sa.forget(id, self.table[id].is_asking);
             self.end_parking(cx, id, Some(DropReason::ParkingFull));
             self.set_state(cx, id, PathState::Unknown);
             self.table.remove(id);
@@ -182,7 +161,7 @@ impl Destinations {
     }
 
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        earliest([self.sa.deadline(now), self.parked.front().map(|&(_, deadline)| deadline)])
+        earliest([self.sa.deadline(now), self.parking.deadline()])
     }
 
     /// Every transition passes through here, which keeps the address handle in step with the path.
@@ -211,26 +190,57 @@ impl Destinations {
         datagram: Datagram,
     ) -> Result<(), DropReason> {
         let id = datagram.to.destination;
-        let Destination { state, quiet_until, .. } = self.table[id];
-        if !state.is_confirmed() && cx.now >= quiet_until {
-            self.ask(id, if state.is_usable() { Priority::Paced } else { Priority::Urgent });
-        }
+        let destination @ Destination { state, quiet_until, .. } = &self.table[id];
+        let may_ask = !state.is_confirmed() && cx.now >= *quiet_until;
         if state.is_usable() {
+            if may_ask {
+                self.ask(id, Priority::Paced);
+            }
             return self.send_now(cx, datagram);
         }
-        let destination = &mut self.table[id];
-        let share = PARKED_A_DESTINATION.min(self.parking_space.div_ceil(2));
-        let is_full =
-            self.parked.len() >= self.parking_space || usize::from(destination.parked) >= share;
-        let refusal = destination.drop_reason();
-        if is_full || (refusal.is_some() && !destination.is_asking) {
+        let share = PARKED_A_DESTINATION.min(self.parking.space().div_ceil(2));
+        let (refusal, is_guess) = (destination.drop_reason(), destination.is_guess());
+        // A packet that cannot wait starts no request, so a flood queues no more than it can park.
+        if (refusal.is_some() && !destination.is_asking && !may_ask)
+            || usize::from(destination.parked) >= share
+            || !(self.parking.has_room(is_guess) || self.make_room(cx, &datagram, is_guess))
+        {
             cx.transport.send_pool_mut().release(datagram.slot);
             return Err(refusal.unwrap_or(DropReason::ParkingFull));
         }
-        destination.parked += 1;
+        self.table[id].parked += 1;
         cx.transport.hold_queue(datagram.queue);
-        self.parked.push_back((datagram, cx.now + PARKING_TIME));
+        self.parking.push(Parked { datagram, deadline: cx.now + PARKING_TIME, is_guess });
+        if may_ask {
+            self.ask_for_parked(id);
+        }
         Ok(())
+    }
+
+    fn make_room(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        new: &Datagram,
+        is_guess: bool,
+    ) -> bool {
+        if self.is_parking_full.is_first() {
+            log::warn!(
+                "too many packets wait for the subnet administrator, so the station with most loses some; \
+                 look for one that sweeps addresses or groups"
+            );
+        }
+        let Some(victim) = self.parking.evict_for(new.queue, is_guess) else { return false };
+        self.unpark(cx, victim, Some(DropReason::ParkingFull));
+        true
+    }
+
+    pub fn ask_for_parked(&mut self, id: DestinationId) {
+        self.ask(id, if self.table[id].is_guess() { Priority::Guess } else { Priority::Urgent });
+    }
+
+    /// Whether a packet for a group that is not known to exist would wait long, or find no room.
+    pub fn is_swept(&self) -> bool {
+        !self.parking.has_room(true) || self.sa.has_backlog()
     }
 
     fn send_now(
@@ -285,16 +295,13 @@ impl Destinations {
         id: DestinationId,
         drop: Option<DropReason>,
     ) {
-        if core::mem::take(&mut self.table[id].parked) == 0 {
-            return;
-        }
-        for _ in 0..self.parked.len() {
-            match self.parked.pop_front() {
-                Some((datagram, _)) if datagram.to.destination == id => {
-                    self.unpark(cx, datagram, drop);
-                }
-                other => self.parked.extend(other),
-            }
+        let mut position = 0;
+        while self.table[id].parked > 0 {
+            let is_meant = |parked: &Parked| parked.datagram.to.destination == id;
+            let Some(offset) = self.parking.iter().skip(position).position(is_meant) else { break };
+            position += offset;
+            let Some(Parked { datagram, .. }) = self.parking.take(position) else { break };
+            self.unpark(cx, datagram, drop);
         }
     }
 
@@ -305,6 +312,7 @@ impl Destinations {
         drop: Option<DropReason>,
     ) {
         let queue = datagram.queue;
+        self.table[datagram.to.destination].parked -= 1;
         if let Some(reason) = drop {
             cx.transport.send_pool_mut().release(datagram.slot);
             cx.counters.count_drop(reason);
@@ -316,15 +324,14 @@ impl Destinations {
 
     #[inline]
     pub fn expire_parked(&mut self, cx: &mut Context<impl Adapter>) {
-        while self.parked.front().is_some_and(|&(_, deadline)| deadline <= cx.now) {
-            let Some((datagram, _)) = self.parked.pop_front() else { break };
-            self.table[datagram.to.destination].parked -= 1;
+        while self.parking.deadline().is_some_and(|deadline| deadline <= cx.now) {
+            let Some(Parked { datagram, .. }) = self.parking.take(0) else { break };
             self.unpark(cx, datagram, Some(DropReason::SaTimeout));
         }
     }
 
     pub fn parked_slots(&self) -> impl ExactSizeIterator<Item = &Slot<Sending>> {
-        self.parked.iter().map(|(datagram, _)| &datagram.slot)
+        self.parking.iter().map(|parked| &parked.datagram.slot)
     }
 
     /// Queues a request for a destination, unless it has one.
@@ -339,6 +346,11 @@ impl Destinations {
         self.sa.next(now)
     }
 
+    /// The request whose turn has come is no longer wanted.
+    pub fn skip_request(&mut self, id: DestinationId) {
+        self.table[id].is_asking = false;
+    }
+
     /// Returns the transaction id to send.
     pub fn begin_request(&mut self, id: DestinationId, question: Question, now: Instant) -> u32 {
         // The wait doubles as the backoff, so a slow administrator gets more time too.
@@ -347,7 +359,7 @@ impl Destinations {
     }
 
     pub fn answered(&mut self, cx: &mut Context<impl Adapter>, request: &Request) {
-        self.sa.answered(request);
+        self.sa.answered(request, self.table[request.destination].is_asking);
         self.end_request(cx, request.destination, 0);
     }
 
@@ -444,6 +456,8 @@ impl Destinations {
     pub fn audit(&self) -> Result<usize, &'static str> {
         let parked: usize = self.table.values().map(|each| usize::from(each.parked)).sum();
         let handles = self.table.values().filter(|each| each.handle.is_some()).count();
-        (parked == self.parked.len()).then_some(handles).ok_or("parked packets are miscounted")
+        (parked == self.parking.iter().len())
+            .then_some(handles)
+            .ok_or("parked packets are miscounted")
     }
 }

@@ -5,10 +5,12 @@ use smoltcp::time::{Duration, Instant};
 use super::sa::Question;
 use crate::adapter::Adapter;
 use crate::link::ids::{DestinationId, PartitionId};
-use crate::link::table::{Id, Keyed};
+use crate::link::once::Once;
+use crate::link::table::{Id, Keyed, Slab};
 use crate::link::time::Timer;
 use crate::link::transport::Context;
 use crate::report::Resolution;
+use crate::wire::mad::join_state::{FULL_MEMBER, SEND_ONLY_NON_MEMBER};
 use crate::{Error, Gid, Lid, Qpn};
 
 /// A group that we only send to can be deleted, and its MLID reused, without notice. So a packet
@@ -19,6 +21,12 @@ const SENDER_PAUSE: Duration = Duration::from_secs(1);
 const SENDER_IDLE: Duration = Duration::from_secs(120);
 
 pub type GroupId = Id<Group>;
+
+/// The join states that the link may give up. A port has one membership, with no count of its
+/// users, but the kernel's driver never joins as a send-only non-member.
+pub fn states_to_leave(as_listener: bool) -> u8 {
+    SEND_ONLY_NON_MEMBER | if as_listener { FULL_MEMBER } else { 0 }
+}
 
 /// What the Ethernet side wants.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +60,14 @@ pub struct Group {
     pub gid: Gid,
     pub destination: DestinationId,
     listening: Listening,
+    /// The lowest that a listener has asked with.
+    rank: u32,
     membership: Membership,
+    /// The bits of the port's join state that the link has been granted, and has not given up.
+    /// OpenSM logs an error for a leave of any other.
+    held: u8,
+    /// Whether the last answer said that it does not exist.
+    is_missing: bool,
     attachment: Attachment,
     retry: Timer,
     answered: Instant,
@@ -79,7 +94,10 @@ impl Group {
             gid,
             destination,
             listening,
+            rank: 0,
             membership: Membership::Outside,
+            held: 0,
+            is_missing: false,
             attachment: Attachment::Detached,
             retry: Timer::default(),
             answered: now,
@@ -99,11 +117,43 @@ impl Group {
         true
     }
 
-    pub fn listen_until(&mut self, until: Instant, timer: &mut Timer) {
-        if self.listening != Listening::Always {
-            self.listening = Listening::Until(until);
-            timer.no_later_than(until);
-        }
+    pub fn listen_until(&mut self, until: Instant, rank: u32, timer: &mut Timer) {
+        (self.listening, self.rank) = match self.listening {
+            Listening::No => (Listening::Until(until), rank),
+            Listening::Until(old) => (Listening::Until(until.max(old)), rank.min(self.rank)),
+            Listening::Always => return,
+        };
+        timer.no_later_than(until);
+    }
+
+    /// `None` unless it has listeners that can be turned away.
+    pub fn rank(&self) -> Option<u32> {
+        matches!(self.listening, Listening::Until(_)).then_some(self.rank)
+    }
+
+    pub fn is_attached(&self) -> bool {
+        matches!(self.attachment, Attachment::Attached(..))
+    }
+
+    /// Gives its place in the adapter to another group.
+    pub fn yield_attachment(&mut self, cx: &mut Context<impl Adapter>) {
+        self.detach(cx);
+        self.attachment = Attachment::Refused;
+    }
+
+    /// Which of these bits of the join state the port holds.
+    pub fn holds(&self, states: u8) -> u8 {
+        self.held & states
+    }
+
+    /// A subnet manager that has restarted knows no sender, and no join will remind it.
+    pub fn forget_sending(&mut self) {
+        self.held &= FULL_MEMBER;
+    }
+
+    /// What a look at the group, or a refused join, has shown.
+    pub fn set_missing(&mut self, is_missing: bool) {
+        self.is_missing = is_missing;
     }
 
     /// Returns whether its listeners have just expired.
@@ -156,17 +206,22 @@ impl Group {
     }
 
     /// What to ask next. `leaves` says whether a group without listeners is left.
-    pub fn question(&self, leaves: bool) -> Question {
+    pub fn question(&self, leaves: bool, now: Instant) -> Question {
+        let unused = self.holds(states_to_leave(leaves));
         match (self.membership, self.is_listening()) {
-            (Membership::Outdated, _) => Question::Leave,
-            (Membership::Full, false) if leaves => Question::Leave,
-            (_, false) => Question::JoinToSend,
+            (Membership::Outdated, _) => Question::Leave(FULL_MEMBER),
             (_, true) => Question::JoinToListen,
+            (Membership::Full, _) if leaves => Question::Leave(unused),
+            _ if self.is_idle(now) && unused != 0 => Question::Leave(unused),
+            _ if self.is_missing => Question::Exists,
+            _ => Question::JoinToSend,
         }
     }
 
     pub fn joined(&mut self, is_full: bool, now: Instant) {
         self.membership = if is_full { Membership::Full } else { Membership::Outside };
+        self.held |= if is_full { FULL_MEMBER } else { SEND_ONLY_NON_MEMBER };
+        self.is_missing = false;
         (self.answered, self.retry) = (now, Timer::default());
         if self.attachment == Attachment::Refused {
             self.attachment = Attachment::Detached;
@@ -184,7 +239,7 @@ impl Group {
     pub fn reset(&mut self, cx: &mut Context<impl Adapter>) {
         self.detach(cx);
         (self.membership, self.attachment) = (Membership::Outside, Attachment::Detached);
-        self.retry = Timer::default();
+        (self.held, self.retry) = (0, Timer::default());
     }
 
     /// Attaches a queue pair under an MLID, if the port is a member and somebody listens.
@@ -210,5 +265,48 @@ impl Group {
             cx.transport.detach(qpn, self.gid, lid);
             self.attachment = Attachment::Detached;
         }
+    }
+}
+
+/// How many groups have listeners that can be turned away.
+pub struct Quota {
+    limit: usize,
+    used: usize,
+    /// No such group has a higher rank, so a listener that floods is refused without a search.
+    highest_rank: u32,
+    is_full: Once,
+}
+
+impl Quota {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, used: 0, highest_rank: 0, is_full: Once::default() }
+    }
+
+    pub fn added(&mut self, rank: u32) {
+        (self.used, self.highest_rank) = (self.used + 1, self.highest_rank.max(rank));
+    }
+
+    pub fn removed(&mut self, was_counted: bool) {
+        self.used -= usize::from(was_counted);
+    }
+
+    /// Whether there is no room for `wanted`, which the log is told once.
+    pub fn is_full(&mut self, wanted: Gid) -> bool {
+        if self.used >= self.limit && self.is_full.is_first() {
+            log::warn!(
+                "the group table is full at {wanted}, so the station with most groups loses some; listen to fewer"
+            );
+        }
+        self.used >= self.limit
+    }
+
+    /// The group that gives way to one of `rank`.
+    pub fn rival(&mut self, groups: &Slab<Group>, rank: u32) -> Option<GroupId> {
+        if rank >= self.highest_rank {
+            return None;
+        }
+        let (id, weakest) = groups.iter().max_by_key(|(_, group)| group.rank())?;
+        self.highest_rank = weakest.rank()?;
+        (self.highest_rank > rank).then_some(id)
     }
 }

@@ -83,7 +83,7 @@ impl Fabric {
     fn close_queues(&mut self, cx: &mut Context<impl Adapter>, id: PartitionId) {
         self.groups_of(id).for_each(|group| group.detach(cx));
         for entry in &mut self.station_queues {
-            if let Some((_, queue)) = entry.take_if(|(partition, _)| *partition == id) {
+            if let Some((_, queue, _)) = entry.take_if(|(partition, ..)| *partition == id) {
                 cx.transport.disown_queue(queue);
             }
         }
@@ -150,6 +150,7 @@ impl Fabric {
     /// The subnet manager may have lost our memberships and moved paths. Traffic goes on meanwhile.
     pub fn reregister(&mut self, cx: &mut Context<impl Adapter>) {
         self.destinations.doubt_all(cx);
+        self.groups.values_mut().for_each(Group::forget_sending);
         PartitionId::all(self.partitions.len()).for_each(|id| self.join_broadcast(id));
     }
 

@@ -9,6 +9,7 @@ mod destinations;
 mod group;
 mod joins;
 mod multicast;
+mod parking;
 mod partition;
 mod peer;
 mod requests;
@@ -17,23 +18,24 @@ mod sa;
 mod unicast;
 
 use alloc::boxed::Box;
-use core::mem::replace;
 
 use smoltcp::time::{Duration, Instant};
 
 use self::destinations::Destinations;
-pub use self::destinations::{Datagram, Recipient};
-use self::group::Group;
+use self::group::{Group, Quota};
+pub use self::parking::{Datagram, Recipient};
 use self::partition::PartitionEntry;
 pub use self::peer::PeerId;
 use self::peer::Peers;
 pub use self::sa::WINDOW;
 use super::ids::{PartitionId, StationId};
+use super::once::Once;
 use super::table::Table;
 use super::time::{Jitter, Sweep, Timer, earliest};
 use super::transport::{Context, QueueId};
 use crate::adapter::{Adapter, Path, QueueConfig};
 use crate::dma::pool::{Sending, Slot};
+use crate::wire::mad::Status;
 use crate::{Config, DropReason, Error, ErrorKind, Gid, LinkAddress, LinkState, MacAddress, Mtu};
 
 /// Groups that every partition joins: broadcast, and all hosts for each IP version.
@@ -60,23 +62,34 @@ pub struct Fabric {
     group_sweep: Sweep,
     /// Whether to leave a group that has lost its listeners.
     leaves_groups: bool,
+    /// The join states that are being given up before an exit.
+    leaving: Option<u8>,
+    listeners: Quota,
     jitter: Jitter,
-    /// By the index of a station's id.
-    station_queues: Box<[Option<(PartitionId, QueueId)>]>,
+    /// By the index of a station's id, with the MAC that another driver has for that queue pair.
+    station_queues: Box<[Option<(PartitionId, QueueId, MacAddress)>]>,
     next_queue_attempt: Instant,
     /// Rereads the port while something is amiss, since not every change has an event.
     port_timer: Timer,
     /// The link's own MAC.
     mac: MacAddress,
     max_mtu: Mtu,
-    has_warned_of_queues: bool,
-    has_warned_of_groups: bool,
+    lacks_queues: Once,
+    is_adapter_full: Once,
+    is_peer_table_full: Once,
+    /// Why a listener's join was last refused.
+    last_refusal: Status,
 }
 
 impl Fabric {
     /// One destination for each peer and group, and one a partition for our own port.
     pub fn destination_capacity(config: &Config) -> usize {
-        config.max_peers + config.max_groups + (PERMANENT_GROUPS + 1) * config.partitions()
+        config.max_peers + Self::group_capacity(config) + config.partitions()
+    }
+
+    /// Listeners leave an eighth for senders, and so for neighbour discovery.
+    fn group_capacity(config: &Config) -> usize {
+        config.max_groups + config.max_groups.div_ceil(8) + PERMANENT_GROUPS * config.partitions()
     }
 
     /// `homes` are the stations of the link's own `mac`, one a partition.
@@ -96,17 +109,21 @@ impl Fabric {
                 .collect(),
             destinations: Destinations::new(capacity, config, seed, now),
             peers: Peers::new(config.max_peers, seed),
-            groups: Table::new(config.max_groups + PERMANENT_GROUPS * config.partitions(), seed),
+            groups: Table::new(Self::group_capacity(config), seed),
             group_sweep: Sweep::default(),
             leaves_groups: config.leave_groups,
+            leaving: None,
+            listeners: Quota::new(config.max_groups),
             jitter: Jitter::new(!seed),
             station_queues: alloc::vec![None; config.station_capacity()].into(),
             next_queue_attempt: now,
             port_timer: Timer::default(),
             mac,
             max_mtu: config.max_mtu,
-            has_warned_of_queues: false,
-            has_warned_of_groups: false,
+            lacks_queues: Once::default(),
+            is_adapter_full: Once::default(),
+            is_peer_table_full: Once::default(),
+            last_refusal: Status::OK,
         }
     }
 
@@ -150,7 +167,20 @@ impl Fabric {
 
     #[inline(always)]
     pub fn queue(&self, station: StationId) -> Option<QueueId> {
-        self.station_queues[station.index()].map(|(_, queue)| queue)
+        self.station_queues[station.index()].map(|(_, queue, _)| queue)
+    }
+
+    /// Whether the adapter has just refused a queue pair, and none has been closed since.
+    pub fn lacks_queues(&self, now: Instant) -> bool {
+        now < self.next_queue_attempt
+    }
+
+    /// Whether the MAC stands for an interface on the fabric: here for a peer, or at another
+    /// driver for one of ours. Only a loop brings such a source to the Ethernet side, and making
+    /// stations of them would have two drivers fill each other's tables.
+    pub fn stands_in(&self, partition: PartitionId, mac: MacAddress) -> bool {
+        let mut ours = self.station_queues.iter().flatten();
+        self.peers.find(partition, mac).is_some() || ours.any(|&(.., stand_in)| stand_in == mac)
     }
 
     /// Opens a queue pair for a station that has none.
@@ -161,13 +191,13 @@ impl Fabric {
         station: StationId,
         (partition, mac): (PartitionId, MacAddress),
     ) -> Result<QueueId, DropReason> {
-        if cx.now < self.next_queue_attempt {
+        if self.lacks_queues(cx.now) {
             return Err(DropReason::NoQueue);
         }
         self.try_open_queue(cx, station, (partition, mac)).map_err(|error| {
             // The loss of the adapter has an event, and a message, of its own.
             let is_news = error.kind() != ErrorKind::AdapterGone;
-            if is_news && !replace(&mut self.has_warned_of_queues, true) {
+            if is_news && self.lacks_queues.is_first() {
                 log::warn!("no queue pair for {mac}: {error}");
             }
             self.next_queue_attempt = cx.now + REOPEN_DELAY;
@@ -191,7 +221,8 @@ impl Fabric {
             qpn_hint: mac.qpn_hint(),
         };
         let queue = cx.transport.open_queue(&config, Some(station))?;
-        self.station_queues[station.index()] = Some((id, queue));
+        let address = LinkAddress::new(cx.transport.qpn(queue), cx.transport.port().gid);
+        self.station_queues[station.index()] = Some((id, queue, MacAddress::for_peer(address, 0)));
         Ok(queue)
     }
 
@@ -200,11 +231,12 @@ impl Fabric {
     }
 
     pub fn close_queue(&mut self, cx: &mut Context<impl Adapter>, station: StationId) {
-        if let Some((partition, queue)) = self.station_queues[station.index()].take() {
+        if let Some((partition, queue, _)) = self.station_queues[station.index()].take() {
             if self.partition(partition).home == station {
                 self.groups_of(partition).for_each(|group| group.detach(cx));
             }
             cx.transport.disown_queue(queue);
+            self.next_queue_attempt = cx.now;
         }
     }
 

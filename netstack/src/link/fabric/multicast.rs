@@ -2,12 +2,12 @@
 //!
 //! Like Linux, the link uses no SA traps, and does not divert packets to the all-routers group.
 
-use core::net::IpAddr;
+use core::net::{IpAddr, Ipv6Addr};
 
 use smoltcp::time::{Duration, Instant};
 
-use super::destinations::Recipient;
-use super::group::{Group, GroupId, Listening};
+use super::group::{Group, GroupId, Listening, states_to_leave};
+use super::parking::Recipient;
 use super::sa::{Priority, REFUSALS_TOLERATED};
 use super::{Fabric, PERMANENT_GROUPS};
 use crate::adapter::{Adapter, Path};
@@ -15,12 +15,17 @@ use crate::link::ids::PartitionId;
 use crate::link::table::Cursor;
 use crate::link::transport::Context;
 use crate::report::{self, Resolution};
+use crate::translate::icmp::ALL_NODES;
 use crate::wire::mad::Status;
-use crate::{DropReason, Error, Gid};
+use crate::{DropReason, Error, ErrorKind, Gid};
 
 /// How long a new listener may go without traffic from us.
 const LONGEST_SENDER_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_LISTENER_RETRY: Duration = Duration::from_secs(32);
+/// A listener's joins beyond this many wait behind everything else.
+const URGENT_RANKS: u32 = 32;
+/// How many senders' groups are passed over in the search for one that holds nothing.
+const LONGEST_SEARCH: usize = 32;
 
 /// An IP multicast group in a partition.
 type IpGroup = (PartitionId, IpAddr);
@@ -31,7 +36,8 @@ impl Fabric {
         (partition, Gid::for_ip_group(ip, self.partition(partition).pkey()))
     }
 
-    /// In a full table, a group that nobody here listens to makes room.
+    /// In a full table, a group that nobody here listens to makes room: first one that a sweep has
+    /// left behind, which holds nothing.
     fn find_or_add_group(
         &mut self,
         cx: &mut Context<impl Adapter>,
@@ -41,7 +47,15 @@ impl Fabric {
             // Room is kept for the permanent groups of partitions that have not started yet.
             let unstarted = self.partitions.iter().filter(|it| it.broadcast.is_none()).count();
             if self.groups.room() <= PERMANENT_GROUPS * unstarted {
-                let victim = self.groups.victim(|group| !group.is_listening())?;
+                let mut passed_over = 0;
+                let is_spare = |group: &Group| {
+                    !group.is_listening() && self.destinations[group.destination].parked == 0
+                };
+                let victim = self.groups.victim(|group| {
+                    passed_over += usize::from(is_spare(group));
+                    is_spare(group) && (group.holds(u8::MAX) == 0 || passed_over > LONGEST_SEARCH)
+                });
+                let victim = victim.or_else(|| self.groups.victim(|group| is_spare(group)))?;
                 self.remove_group(cx, victim);
             }
             let destination = self.destinations.acquire(partition, gid, cx.now)?;
@@ -51,6 +65,7 @@ impl Fabric {
 
     fn remove_group(&mut self, cx: &mut Context<impl Adapter>, id: GroupId) {
         let mut group = self.groups.remove(id);
+        self.listeners.removed(group.rank().is_some());
         group.detach(cx);
         self.destinations.release(cx, group.destination);
     }
@@ -87,23 +102,77 @@ impl Fabric {
         Ok(Recipient::members_of(group.destination))
     }
 
-    /// Receives a group from now `until` then.
-    pub fn listen(&mut self, cx: &mut Context<impl Adapter>, ip: IpGroup, until: Instant) {
+    /// A solicitation needs only to be heard. While the administrator is busy with a sweep, one for
+    /// a group that is not known yet goes to all nodes, as on an Ethernet, so that it waits for nobody.
+    pub fn solicitation_recipient(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        partition: PartitionId,
+        group: Ipv6Addr,
+    ) -> Result<Recipient, DropReason> {
+        let path_to =
+            |group: Ipv6Addr| self.path_to(partition, self.group_key((partition, group.into())).1);
+        let to_all = self.destinations.is_swept()
+            && path_to(group).is_none()
+            && path_to(ALL_NODES).is_some();
+        self.group_recipient(cx, (partition, if to_all { ALL_NODES } else { group }.into()))
+    }
+
+    /// Receives a group from now `until` then. Past the limit it takes the place of one of higher rank.
+    pub fn listen(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        ip: IpGroup,
+        until: Instant,
+        rank: u32,
+    ) {
         let key @ (_, gid) = self.group_key(ip);
+        let is_new = self.groups.find(key).is_none_or(|id| !self.groups[id].is_listening());
+        if is_new && self.listeners.is_full(gid) {
+            cx.counters.count_drop(DropReason::GroupLimit);
+            let Some(victim) = self.listeners.rival(&self.groups, rank) else { return };
+            self.groups[victim].move_expiry(&mut self.group_sweep.timer, |_| cx.now);
+            self.expire_listeners(cx, victim);
+        }
         let Some(id) = self.find_or_add_group(cx, key) else {
-            if !core::mem::replace(&mut self.has_warned_of_groups, true) {
-                log::warn!(
-                    "the group table is full, so {gid} is not joined; listen to fewer groups"
-                );
-            }
             return cx.counters.count_drops(DropReason::GroupLimit, 1);
         };
-        let group = &mut self.groups[id];
-        if !group.is_listening() {
-            self.destinations.set_refusals(group.destination, 0);
+        self.groups[id].listen_until(until, rank, &mut self.group_sweep.timer);
+        if is_new {
+            self.listeners.added(rank);
+            self.destinations.set_refusals(self.groups[id].destination, 0);
+            self.ask_to_listen(id);
+        }
+    }
+
+    fn ask_to_listen(&mut self, id: GroupId) {
+        let is_bulk = self.groups[id].rank() >= Some(URGENT_RANKS);
+        let priority = if is_bulk { Priority::Bulk } else { Priority::Urgent };
+        self.destinations.ask(self.groups[id].destination, priority);
+    }
+
+    fn expire_listeners(&mut self, cx: &mut Context<impl Adapter>, id: GroupId) {
+        if self.groups[id].expire_listeners(cx.now) {
+            self.listeners.removed(true);
+            self.follow_listeners(cx, id);
+        }
+    }
+
+    pub fn set_leaves_groups(&mut self, leaves: bool) {
+        self.leaves_groups = leaves;
+    }
+
+    /// Gives up what the port holds for us, and joins nothing from now on.
+    pub fn leave_all(&mut self, as_listener: bool) {
+        let states = *self.leaving.insert(states_to_leave(as_listener));
+        for group in self.groups.values().filter(|group| group.holds(states) != 0) {
             self.destinations.ask(group.destination, Priority::Urgent);
         }
-        group.listen_until(until, &mut self.group_sweep.timer);
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        let is_asking = |group: &Group| self.destinations[group.destination].is_asking;
+        self.leaving.is_some() && self.groups.values().any(is_asking)
     }
 
     /// Changes when a group's listeners expire. Returns whether it has any that can.
@@ -119,7 +188,7 @@ impl Fabric {
         }
     }
 
-    /// Follows each broadcast join: renews the other groups that have listeners, and removes idle ones.
+    /// Follows each broadcast join: renews the other groups that have listeners, and ends idle ones.
     pub(super) fn rejoin_groups(&mut self, cx: &mut Context<impl Adapter>, broadcast: GroupId) {
         let Group { partition, gid, .. } = self.groups[broadcast];
         let mut all = Cursor::default();
@@ -127,13 +196,19 @@ impl Fabric {
         {
             let destination = self.groups[id].destination;
             if self.groups[id].is_listening() {
-                let is_new = self.destinations[destination].resolution() == Resolution::NotAsked;
-                let priority = if is_new { Priority::Urgent } else { Priority::Paced };
-                self.destinations.ask(destination, priority);
+                if self.destinations[destination].resolution() == Resolution::NotAsked {
+                    self.ask_to_listen(id);
+                } else {
+                    self.destinations.ask(destination, Priority::Paced);
+                }
                 // Its queue pair may have been replaced. If this fails, the answer tries again.
                 let _ = self.attach(cx, id);
             } else if self.groups[id].is_idle(cx.now) && !self.destinations[destination].is_asking {
-                self.remove_group(cx, id);
+                // While the port is a member it stays in the group's tree, and counts against limits.
+                match self.groups[id].holds(states_to_leave(self.leaves_groups)) {
+                    0 => self.remove_group(cx, id),
+                    _ => self.destinations.ask(destination, Priority::Paced),
+                }
             }
         }
     }
@@ -146,6 +221,34 @@ impl Fabric {
         self.groups[id].attach(cx, qpn.zip(lid))
     }
 
+    /// The adapter has no room for the group, so one of higher rank gives way, if there is one.
+    #[cold]
+    fn attach_instead(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: GroupId,
+        error: Error,
+    ) -> Result<(), Error> {
+        if error.kind() == ErrorKind::AdapterGone {
+            return Err(error);
+        }
+        cx.counters.groups_not_attached += 1;
+        if self.is_adapter_full.is_first() {
+            log::warn!(
+                "the adapter receives no more groups ({}), so the station with most loses some; \
+                 listen to fewer",
+                error.cause()
+            );
+        }
+        let attached = self.groups.iter().filter(|(_, group)| group.is_attached());
+        let weakest = attached.max_by_key(|(_, group)| group.rank());
+        match weakest.filter(|(_, group)| group.rank() > self.groups[id].rank()) {
+            Some((weakest, _)) => self.groups[weakest].yield_attachment(cx),
+            None => return Err(error),
+        }
+        self.attach(cx, id)
+    }
+
     /// A join was granted. An error is the adapter's refusal to attach to the group.
     pub(super) fn group_joined(
         &mut self,
@@ -156,8 +259,10 @@ impl Fabric {
     ) -> Result<(), Error> {
         self.groups[id].joined(is_full, cx.now);
         self.destinations.confirm(cx, self.groups[id].destination, path);
-        let attached = self.attach(cx, id);
-        if is_full != self.groups[id].is_listening() {
+        let attached = self.attach(cx, id).or_else(|error| self.attach_instead(cx, id, error));
+        if self.leaving.is_some() {
+            self.destinations.ask(self.groups[id].destination, Priority::Urgent);
+        } else if is_full != self.groups[id].is_listening() {
             self.follow_listeners(cx, id);
         }
         attached
@@ -175,18 +280,21 @@ impl Fabric {
         let is_missing = !is_full
             && matches!(status, Status::INVALID | Status::NO_RECORDS | Status::TOO_FEW_COMPONENTS);
         if !is_missing && destinations[destination].drop_reason().is_none() {
-            let level = if is_full { log::Level::Warn } else { log::Level::Debug };
+            // A subnet without MLIDs refuses every group alike.
+            let is_news = is_full && core::mem::replace(&mut self.last_refusal, status) != status;
+            let level = if is_news { log::Level::Warn } else { log::Level::Debug };
             log::log!(level, "cannot join group {gid} ({status}); see the subnet manager's log");
         }
         let is_lasting = destinations[destination].refusals >= REFUSALS_TOLERATED;
         group.refused(cx, is_full && status == Status::INVALID && is_lasting);
+        group.set_missing(is_missing);
         let why = if is_missing { Resolution::NoListener } else { Resolution::Refused(status.0) };
         destinations.refuse(cx, destination, why);
         if is_full {
             let when = destinations.back_off(destination, LONGEST_LISTENER_RETRY, cx.now);
             self.retry_group_at(id, when);
         } else if group.is_listening() {
-            destinations.ask(destination, Priority::Urgent);
+            self.ask_to_listen(id);
         } else {
             destinations.back_off(destination, LONGEST_SENDER_RETRY, cx.now);
         }
@@ -196,8 +304,10 @@ impl Fabric {
         let destination = self.groups[id].destination;
         self.groups[id].reset(cx);
         self.destinations.set_state(cx, destination, self.destinations[destination].state.left());
-        if self.groups[id].is_listening() || self.destinations[destination].parked > 0 {
-            self.destinations.ask(destination, Priority::Urgent);
+        if self.groups[id].is_listening() {
+            self.ask_to_listen(id);
+        } else if self.destinations[destination].parked > 0 {
+            self.destinations.ask_for_parked(destination);
         }
     }
 
@@ -205,7 +315,7 @@ impl Fabric {
     fn follow_listeners(&mut self, cx: &mut Context<impl Adapter>, id: GroupId) {
         let group = &mut self.groups[id];
         if group.is_listening() {
-            self.destinations.ask(group.destination, Priority::Urgent);
+            self.ask_to_listen(id);
         } else if group.lost_listeners(cx, self.leaves_groups) {
             self.destinations.ask(group.destination, Priority::Paced);
         }
@@ -221,8 +331,8 @@ impl Fabric {
         while let Some(id) = self.group_sweep.next(cx.now, &self.groups, |_| true) {
             let Group { partition, destination, .. } = self.groups[id];
             // Without carrier, listeners cannot answer.
-            if self.is_up(partition) && self.groups[id].expire_listeners(cx.now) {
-                self.follow_listeners(cx, id);
+            if self.is_up(partition) {
+                self.expire_listeners(cx, id);
             }
             if self.groups[id].is_retry_due(cx.now, &mut self.group_sweep.timer) {
                 let is_broadcast = self.partition(partition).broadcast == Some(destination);

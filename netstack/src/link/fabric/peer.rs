@@ -2,7 +2,7 @@
 
 use core::ops::Deref;
 
-use super::destinations::Recipient;
+use super::parking::Recipient;
 use crate::link::ids::{DestinationId, MacKey, PartitionId};
 use crate::link::table::{Id, Keyed, Lookup, Slab, Table};
 use crate::link::transport::HandleId;
@@ -89,11 +89,15 @@ impl Peers {
         Recipient { destination: peer.destination, qpn: peer.qpn, shortcut }
     }
 
+    #[inline(always)]
+    pub fn find_sender(&self, partition: PartitionId, lid: Lid, qpn: Qpn) -> Option<PeerId> {
+        self.senders.find(&self.table, &SenderKey::new(partition, lid, qpn), Peer::sender_key)
+    }
+
     /// The source MAC for a datagram without a GRH.
     #[inline(always)]
     pub fn mac_of_sender(&self, partition: PartitionId, lid: Lid, qpn: Qpn) -> MacAddress {
-        let key = SenderKey::new(partition, lid, qpn);
-        match self.senders.find(&self.table, &key, Peer::sender_key) {
+        match self.find_sender(partition, lid, qpn) {
             Some(id) => self.table[id].mac,
             None => MacAddress::for_unidentified(lid, qpn),
         }

@@ -33,13 +33,26 @@ impl Fabric {
 
     #[cold]
     fn send_request(&mut self, cx: &mut Context<impl Adapter + Management>, id: DestinationId) {
-        let Destination { partition, gid, .. } = self.destinations[id];
+        let destination @ &Destination { partition, gid, parked, .. } = &self.destinations[id];
         let (group, partition) = (self.groups.find((partition, gid)), self.partition(partition));
-        let question = match group {
+        let question = match (group.map(|group| &self.groups[group]), self.leaving) {
+            (None, _) => Some(Question::Path),
+            (Some(group), Some(states)) => {
+                Some(group.holds(states)).filter(|&held| held != 0).map(Question::Leave)
+            }
             _ if partition.broadcast == Some(id) => partition.question(),
-            group => group.map(|group| self.groups[group].question(self.leaves_groups)),
+            // The packet that asked has been dropped meanwhile.
+            (Some(group), _)
+                if !group.is_listening()
+                    && destination.is_guess()
+                    && parked == 0
+                    && group.holds(u8::MAX) == 0 =>
+            {
+                None
+            }
+            (Some(group), _) => Some(group.question(self.leaves_groups, cx.now)),
         };
-        let question = question.unwrap_or(Question::Path);
+        let Some(question) = question else { return self.destinations.skip_request(id) };
         let (port_gid, pkey) = (cx.transport.port().gid, partition.pkey());
         let broadcast = MemberRecord { port_gid, pkey, ..partition.parameters };
         let transaction = self.destinations.begin_request(id, question, cx.now);
@@ -53,7 +66,7 @@ impl Fabric {
         bytes: &[u8; MAD_LEN],
     ) -> Option<Joined> {
         let destinations = &mut self.destinations;
-        match Mad::parse(bytes).and_then(|mad| Some((destinations.sa().find(&mad)?, mad))) {
+        match Mad::parse(bytes).and_then(|mad| Some((destinations.sa().find(&mad, cx.now)?, mad))) {
             // As good as silence, and its timeout paces the retry.
             Some((_, mad)) if mad.status.is_unavailable() => None,
             Some((request, mad))
@@ -93,7 +106,11 @@ impl Fabric {
         };
         let is_full = request.question == Question::JoinToListen;
         match (request.question, answer) {
-            (Question::Leave, _) => self.group_left(cx, group),
+            (Question::Leave(_), _) => self.group_left(cx, group),
+            (Question::Exists, Ok(_)) => {
+                self.groups[group].set_missing(false);
+                self.destinations.ask(id, Priority::Urgent);
+            }
             (Question::JoinBroadcast, Ok(record)) => {
                 match self.broadcast_joined(cx, group, &record) {
                     Ok(joined) => return Some(joined),
@@ -111,11 +128,8 @@ impl Fabric {
                 let reason = self.partition(partition).diagnose(answer, cx.transport.port());
                 self.retry_broadcast(cx, group, Some(reason));
             }
-            (_, Ok(record)) => {
-                if let Err(error) = self.group_joined(cx, group, record.path, is_full) {
-                    log::debug!("cannot attach to {gid}: {error}");
-                }
-            }
+            // A group that is not attached has been counted, and is tried again at each renewal.
+            (_, Ok(record)) => _ = self.group_joined(cx, group, record.path, is_full),
             (_, Err(status)) => self.group_refused(cx, group, status, is_full),
         }
         None
@@ -152,8 +166,8 @@ impl Fabric {
                 }
                 self.destinations.ask(id, Priority::First);
             }
-            (Question::Leave, Some(group)) => self.group_left(cx, group),
-            _ if parked > 0 => self.destinations.ask(id, Priority::Urgent),
+            (Question::Leave(_), Some(group)) => self.group_left(cx, group),
+            _ if parked > 0 => self.destinations.ask_for_parked(id),
             (_, Some(group)) if self.groups[group].is_listening() => {
                 self.destinations.ask(id, Priority::Paced);
             }

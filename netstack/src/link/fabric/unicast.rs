@@ -1,7 +1,7 @@
 //! Learns peers from what they send, and finds where a packet for one goes.
 
 use super::Fabric;
-use super::destinations::Recipient;
+use super::parking::Recipient;
 use super::peer::{Peer, PeerId};
 use crate::adapter::Adapter;
 use crate::link::ids::PartitionId;
@@ -34,9 +34,26 @@ impl Fabric {
         if let Some(forgotten) = self.peers.make_room() {
             self.destinations.release(cx, forgotten.destination);
             cx.counters.peers_forgotten += 1;
+            if self.is_peer_table_full.is_first() {
+                log::warn!(
+                    "the peer table is full, so those not sent to lately are forgotten and found again; \
+                     raise the limit of peers"
+                );
+            }
         }
         let destination = self.destinations.acquire(partition, address.gid, cx.now)?;
         self.peers.insert(partition, mac, address, destination)
+    }
+
+    /// The MAC of a sender whose datagram has a GRH, if there is nothing to learn from it.
+    pub fn known_sender(
+        &self,
+        partition: PartitionId,
+        lid: Lid,
+        sender: LinkAddress,
+    ) -> Option<MacAddress> {
+        let peer = &self.peers[self.peers.find_sender(partition, lid, sender.qpn)?];
+        (self.destinations[peer.destination].gid == sender.gid).then_some(peer.mac)
     }
 
     /// A peer has sent from `lid`, so its unicast will come from there.

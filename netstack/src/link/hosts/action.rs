@@ -9,16 +9,38 @@ use crate::link::ids::{PartitionId, StationId};
 /// The wait for a slot to write a packet in.
 pub const SLOT_RETRY: Duration = Duration::from_millis(10);
 
+/// Who an ARP question seems to come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Asker {
+    Driver,
+    /// 0.0.0.0, which passes any reverse-path filter.
+    Nobody,
+}
+
+/// A request to receive a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listening {
+    pub group: IpAddr,
+    pub until: Instant,
+    /// How many groups of its kind the listener had before. Where groups compete the lower rank
+    /// wins, so that whoever holds most gives way.
+    pub rank: u32,
+}
+
 #[cfg_attr(test, derive(Clone, Copy, Debug, PartialEq))]
 pub enum Action {
     /// Ask a station whether it has this address.
-    Ask(StationId, IpAddr),
+    Ask(StationId, IpAddr, Asker),
     /// Tell the fabric that a station has this address.
     Announce(StationId, IpAddr),
     /// Send the Ethernet side one message of a round of membership queries.
     Query { partition: PartitionId, source: IpAddr, destination: IpAddr },
     /// Keep receiving the solicitations for this address.
-    Listen(PartitionId, IpAddr),
+    Solicited(StationId, IpAddr),
+    /// Keep receiving a group.
+    Listen(StationId, Listening),
+    /// Stop receiving a group, unless another listener speaks up.
+    LastCall(StationId, IpAddr),
     /// Remove a station that has left.
     Remove(StationId),
 }

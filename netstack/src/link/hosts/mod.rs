@@ -1,90 +1,68 @@
-//! The hosts on the Ethernet side: stations, their IP addresses, and the link's questions to them.
+//! The hosts on the Ethernet side: stations, their addresses and groups, and the link's questions
+//! to them.
 //!
 //! This part calls no other, and outlives an adapter. [`Hosts::poll_action`] says what it wants sent.
 
 mod action;
 mod announcer;
+mod attendance;
+mod facts;
+mod listeners;
 mod querier;
+mod shared;
 mod sources;
+mod station;
 
 use alloc::boxed::Box;
+use alloc::collections::BTreeSet;
 use core::net::{IpAddr, Ipv4Addr};
 
 use smoltcp::time::{Duration, Instant};
 
-pub use self::action::{Action, Conditions};
-use self::announcer::Announcer;
+pub use self::action::{Action, Asker, Conditions, Listening};
+pub use self::announcer::can_be_owned;
+use self::announcer::{Announcer, Origin};
+pub use self::attendance::Newcomer;
+use self::attendance::{Attendance, Evidence};
+use self::facts::Bridge;
+pub use self::facts::{Guest, HostFacts};
+pub use self::listeners::Basis;
+use self::listeners::Listeners;
+use self::querier::Querier;
 pub use self::querier::{LAST_CALL, MEMBERSHIP, QUERIER_V6, RESPONSE_TIME};
-use self::querier::{Querier, Step};
-use self::sources::Sources;
+pub use self::station::Station;
+use self::station::{Answers, Stations};
 use super::ids::{MacKey, PartitionId, StationId, StationTag};
-use super::table::{Keyed, Slab, Table};
-use super::time::{Sweep, Timer};
+use super::once::Once;
+use super::table::Table;
+use super::time::Timer;
 use crate::translate::ip::PackedIp;
 use crate::{Config, MacAddress};
 
-/// How often a silent station is asked for a sign of life before it is removed.
-const CHECKS: u8 = 3;
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-const LONGEST_IDLE: core::time::Duration = core::time::Duration::from_secs(u32::MAX as u64);
-/// Searches for unknown MACs are limited in this many lanes, so that one dead MAC cannot use up the
-/// share of the others. Each lane allows one search an interval.
+/// Searches for unknown MACs are limited in this many lanes, by station and MAC, so that one dead
+/// MAC cannot use up the share of the others. Each lane allows one search an interval.
 const SEARCH_LANES: usize = 16;
 const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
-
-/// A MAC on the Ethernet side. The fabric gives each a queue pair of its own.
-pub struct Station {
-    pub partition: PartitionId,
-    pub mac: MacAddress,
-    /// Whether peers may have cached an earlier address of it.
-    has_had_queue: bool,
-    /// Announcing a router without the flag makes its neighbours drop their routes (RFC 4861 §7.2.5).
-    pub is_router: bool,
-    last_heard: Instant,
-    sources: Sources,
-    /// How often it has been asked since it fell silent.
-    checks: u8,
-}
-
-impl Station {
-    fn new(partition: PartitionId, mac: MacAddress, last_heard: Instant) -> Self {
-        let sources = Sources::default();
-        Self {
-            partition,
-            mac,
-            has_had_queue: false,
-            is_router: false,
-            last_heard,
-            sources,
-            checks: 0,
-        }
-    }
-}
-
-impl Keyed for Station {
-    type Key = MacKey;
-
-    fn key(&self) -> MacKey {
-        MacKey::new(self.partition, self.mac)
-    }
-}
 
 /// All that makes the link write packets of its own.
 struct Speaker {
     announcer: Announcer,
     querier: Querier,
-    /// Checks and removes stations that have been silent for `idle`.
-    ageing: Sweep,
-    idle: Duration,
+    listeners: Listeners,
+    attendance: Attendance,
     next_search: [Instant; SEARCH_LANES],
 }
 
 pub struct Hosts {
     mac: MacAddress,
+    first_mac: MacAddress,
     /// The station of `mac` in each partition.
     homes: Box<[StationId]>,
     stations: Table<Station, StationTag>,
+    bridge: Bridge,
     speaker: Option<Speaker>,
+    is_full: Once,
+    has_loop: Once,
 }
 
 impl Hosts {
@@ -95,19 +73,25 @@ impl Hosts {
         seed: u64,
         now: Instant,
     ) -> Self {
-        let mut stations = Table::new(config.station_capacity(), seed);
+        let (capacity, guests) = (config.station_capacity(), config.max_stations - 1);
+        let mut stations = Table::new(capacity, seed);
         let homes = PartitionId::all(config.partitions()).map(|partition| {
-            let home = Station { has_had_queue: true, ..Station::new(partition, mac, now) };
+            let mut home = Station::new(partition, mac, usize::MAX, now);
+            home.has_had_queue = true;
             stations.insert(home).expect("room for one station a partition")
         });
+        // Guests share groups, and a group that was left is listed a little longer.
+        let listeners = config.max_groups * (2 + guests.min(6));
         let speaker = originates.then(|| Speaker {
-            announcer: Announcer::new(config.max_addresses, seed),
+            announcer: Announcer::new(config.max_addresses + guests, capacity, seed, now),
             querier: Querier::new(config.partitions()),
-            ageing: Sweep::default(),
-            idle: config.station_idle.min(LONGEST_IDLE).into(),
+            listeners: Listeners::new(listeners, capacity, seed),
+            attendance: Attendance::new(config.station_idle, now),
             next_search: [now; SEARCH_LANES],
         });
-        Self { mac, homes: homes.collect(), stations, speaker }
+        let bridge = Bridge::new(&HostFacts::default());
+        let (homes, [is_full, has_loop]) = (homes.collect(), Default::default());
+        Self { mac, first_mac: mac, homes, stations, bridge, speaker, is_full, has_loop }
     }
 
     /// The link's own Ethernet address.
@@ -115,12 +99,17 @@ impl Hosts {
         self.mac
     }
 
-    /// The source of the frames that the link writes for the Ethernet side.
-    pub fn driver_mac(&self) -> MacAddress {
-        MacAddress::for_driver(self.mac)
+    /// The one that it started with.
+    pub fn first_mac(&self) -> MacAddress {
+        self.first_mac
     }
 
-    pub fn stations(&self) -> &Slab<Station, StationTag> {
+    /// The source of the frames that the link writes for the Ethernet side.
+    pub fn driver_mac(&self) -> MacAddress {
+        MacAddress::for_driver(self.first_mac())
+    }
+
+    pub fn stations(&self) -> &Stations {
         &self.stations
     }
 
@@ -132,6 +121,11 @@ impl Hosts {
         &self.homes
     }
 
+    /// The largest IP packet that reaches every station.
+    pub fn narrowest_mtu(&self) -> usize {
+        self.bridge.narrowest()
+    }
+
     #[inline(always)]
     pub fn find(&self, partition: PartitionId, mac: MacAddress) -> Option<StationId> {
         if mac == self.mac {
@@ -140,12 +134,16 @@ impl Hosts {
         self.stations.find(MacKey::new(partition, mac))
     }
 
-    /// Notes traffic from or to a station, which keeps it from ageing out. Returns its identity.
+    /// Notes traffic from a station.
     #[inline(always)]
-    pub fn touch(&mut self, id: StationId, now: Instant) -> (PartitionId, MacAddress) {
-        let station = &mut self.stations[id];
-        station.last_heard = now;
-        (station.partition, station.mac)
+    pub fn heard(&mut self, id: StationId, now: Instant) {
+        self.stations[id].heard(now);
+    }
+
+    /// Notes traffic to a station.
+    #[inline(always)]
+    pub fn reached(&mut self, id: StationId, now: Instant) {
+        self.stations[id].reached(now);
     }
 
     pub fn set_router(&mut self, id: StationId, is_router: bool) {
@@ -159,16 +157,44 @@ impl Hosts {
         mac: MacAddress,
         now: Instant,
     ) -> Option<StationId> {
-        let station = self.stations.insert(Station::new(partition, mac, now))?;
+        let id =
+            self.stations.insert(Station::new(partition, mac, self.bridge.mtu_of(mac), now))?;
         if let Some(speaker) = &mut self.speaker {
-            speaker.ageing.timer.no_later_than(now + speaker.idle);
+            speaker.attendance.admitted(now);
+            if 3 * self.stations.room() < self.stations.len() {
+                speaker.attendance.crowded(now);
+            }
             // It may have joined its groups before it was plugged in.
             speaker.querier.query_soon(now);
         }
-        Some(station)
+        Some(id)
     }
 
-    /// A guest to remove, if fewer than `wanted` more stations fit.
+    /// There is no room for `mac`. Returns the station that gives way to it, if one does.
+    pub fn rival_of(&mut self, mac: MacAddress, what: Newcomer, now: Instant) -> Option<StationId> {
+        let Speaker { announcer, attendance, listeners, .. } = self.speaker.as_mut()?;
+        if self.stations.room() == 0 && self.is_full.is_first() {
+            // The link's own MAC counts once, however many partitions there are.
+            let limit = self.stations.len() + 1 - self.homes.len();
+            log::warn!(
+                "no room for {mac} unless another has left: there are {limit} stations already; raise the limit of stations"
+            );
+        }
+        attendance.crowded(now);
+        let evidence = Evidence { own: self.mac, held_up: announcer.held_up(), listeners, now };
+        attendance.victim((&self.stations, &self.bridge), &evidence, (mac, what))
+    }
+
+    pub fn warn_of_loop(&mut self, source: MacAddress) {
+        if self.has_loop.is_first() {
+            log::warn!(
+                "a frame from the fabric has come back from the Ethernet side, from {source}; \
+                 look for a loop, such as two hosts' bridges that Ethernet joins too"
+            );
+        }
+    }
+
+    /// Any guest, if fewer than `wanted` more stations fit.
     pub fn victim(&mut self, wanted: usize) -> Option<StationId> {
         let is_short = self.stations.room() < wanted;
         is_short.then(|| self.stations.victim(|station| station.mac != self.mac))?
@@ -177,8 +203,44 @@ impl Hosts {
     pub fn remove(&mut self, id: StationId) {
         if let Some(speaker) = &mut self.speaker {
             speaker.announcer.forget(id, None);
+            speaker.listeners.forget(id);
         }
         self.stations.remove(id);
+    }
+
+    /// A guest that has the MAC which the link's own is about to become. The host can use a new MAC
+    /// before the kernel has told of it.
+    pub fn usurper(&self, facts: &HostFacts) -> Option<StationId> {
+        let mac = facts.mac.filter(|&mac| mac != self.mac)?;
+        PartitionId::all(self.homes.len()).find_map(|partition| self.find(partition, mac))
+    }
+
+    /// The caller has removed each [`Self::usurper`].
+    pub fn follow(&mut self, facts: &HostFacts, config: &Config, now: Instant) {
+        let new_mac = facts.mac.filter(|&mac| mac != self.mac && mac.is_unicast());
+        if let Some(mac) = new_mac {
+            self.homes.iter().for_each(|&home| self.stations.rekey(home, |it| it.mac = mac));
+            self.mac = mac;
+        }
+        self.bridge = Bridge::new(facts);
+        self.stations
+            .values_mut()
+            .for_each(|station| station.mtu = self.bridge.mtu_of(station.mac));
+        let Some(Speaker { announcer, listeners, .. }) = &mut self.speaker else { return };
+        let listed: BTreeSet<_> = facts.addresses.iter().collect();
+        announcer.unassign(|ip| listed.contains(&ip));
+        for &ip in listed {
+            announcer.assign(self.homes[0], (PartitionId::UNTAGGED, ip), Origin::Kernel, now);
+        }
+        if new_mac.is_some() {
+            announcer.announce(now, |_, station| self.homes.contains(&station));
+        }
+        let home_of = |tag: Option<u16>| match tag {
+            None => Some(self.homes[0]),
+            Some(tag) => Some(self.homes[1 + config.vlans.iter().position(|it| it.id == tag)?]),
+        };
+        let groups = facts.groups.iter().filter(|(_, group)| reaches_the_link(*group));
+        listeners.follow_kernel(groups.filter_map(|&(tag, ip)| Some((home_of(tag)?, ip))), now);
     }
 
     /// A station has a new queue pair, which peers that knew an earlier one must be told.
@@ -190,8 +252,9 @@ impl Hosts {
     }
 
     pub fn came_up(&mut self, partition: PartitionId, now: Instant) {
-        if let Some(Speaker { announcer, querier, .. }) = &mut self.speaker {
+        if let Some(Speaker { announcer, querier, listeners, .. }) = &mut self.speaker {
             querier.restart(now);
+            listeners.renew(now);
             announcer.renew_solicited_groups(now);
             announcer.announce(now, |other, _| other == partition);
         }
@@ -206,10 +269,47 @@ impl Hosts {
         }
     }
 
+    /// A general query from `source` has reached the Ethernet side, or come from it.
+    pub fn heard_querier(&mut self, partition: PartitionId, source: IpAddr, now: Instant) {
+        if let Some(speaker) = &mut self.speaker {
+            speaker.querier.heard(partition, source, now);
+        }
+    }
+
+    /// A station listens to a group. Returns what to ask of the fabric.
+    pub fn listen(
+        &mut self,
+        id: StationId,
+        group: IpAddr,
+        basis: Basis,
+        now: Instant,
+    ) -> Option<Listening> {
+        let Speaker { listeners, querier, .. } = self.speaker.as_mut()?;
+        let rank = reaches_the_link(group).then(|| listeners.add(id, group, basis, now))?;
+        let was_queried = &mut self.stations[id].was_queried[usize::from(group.is_ipv6())];
+        if basis == Basis::Report && !core::mem::replace(was_queried, true) {
+            // Now that it has something to report, a query shows whether it answers.
+            querier.query_soon(now);
+        }
+        Some(Listening { group, until: now + MEMBERSHIP, rank })
+    }
+
+    /// A station has answered a query of `group`'s IP version.
+    pub fn answered_query(&mut self, id: StationId, group: IpAddr, now: Instant) {
+        self.stations[id].reported[usize::from(group.is_ipv6())] = Some(now);
+    }
+
+    pub fn leave(&mut self, id: StationId, group: IpAddr, now: Instant) {
+        if let Some(speaker) = &mut self.speaker {
+            speaker.listeners.leave(id, group, now);
+        }
+    }
+
     /// Gives the link an untagged address of its own. Returns whether that is new, or `None` if it
     /// cannot be kept.
     pub fn add_address(&mut self, ip: IpAddr, now: Instant) -> Option<bool> {
-        self.speaker.as_mut()?.announcer.configure(self.homes[0], (PartitionId::UNTAGGED, ip), now)
+        let key = (PartitionId::UNTAGGED, ip);
+        self.speaker.as_mut()?.announcer.assign(self.homes[0], key, Origin::Caller, now)
     }
 
     pub fn remove_address(&mut self, ip: IpAddr) {
@@ -225,33 +325,43 @@ impl Hosts {
 
     /// One of the link's own, by preference one that the caller gave.
     pub fn own_ipv4_address(&self) -> Option<Ipv4Addr> {
-        let own = self.speaker.as_ref()?.announcer.of(self.homes[0]);
-        match own.filter(|(_, ip)| ip.is_ipv4()).max()? {
-            (_, IpAddr::V4(ip)) => Some(ip),
-            _ => None,
+        match self.speaker.as_ref()?.announcer.ipv4_address(self.homes[0])? {
+            IpAddr::V4(ip) => Some(ip),
+            IpAddr::V6(_) => None,
         }
     }
 
-    /// A station has used `ip` as its own in ARP or ND, in a frame for `to`. Returns whether the
-    /// address is kept.
-    pub fn learn_address(
-        &mut self,
-        id: StationId,
-        ip: IpAddr,
-        to: MacAddress,
-        now: Instant,
-    ) -> bool {
-        let is_answer = to == self.driver_mac();
-        let Station { partition, sources, .. } = &mut self.stations[id];
-        self.speaker.as_mut().is_some_and(|Speaker { announcer, .. }| {
-            announcer.learn(id, (*partition, ip), now, || is_answer && sources.confirm(ip.into()))
-        })
+    /// A station has answered the link's question about `ip`.
+    pub fn answered(&mut self, id: StationId, asker: Asker, ip: IpAddr, now: Instant) {
+        let station = &mut self.stations[id];
+        station.called = None;
+        // An answer for IPv6 says nothing of which ARP gets through.
+        if ip.is_ipv4() || station.answers == Answers::None {
+            station.answers =
+                if asker == Asker::Nobody { Answers::Anonymous } else { Answers::Any };
+        }
+        if let Some(speaker) = &mut self.speaker {
+            speaker.announcer.answered((station.partition, ip), now);
+        }
     }
 
-    /// A peer has used `ip` as its own.
-    pub fn yield_address(&mut self, partition: PartitionId, ip: IpAddr) {
+    /// A station has used `ip` as its own in ARP or ND. Returns whether the address is kept.
+    pub fn learn_address(&mut self, id: StationId, ip: IpAddr, now: Instant) -> bool {
+        let station = &self.stations[id];
+        let is_tested = station.answers != Answers::None || station.mac == self.mac;
+        let key = (station.partition, ip);
+        self.speaker.as_mut().is_some_and(|it| it.announcer.learn(id, key, is_tested, now))
+    }
+
+    /// How many addresses have made room for others since the last call.
+    pub fn take_forgotten_addresses(&mut self) -> u64 {
+        self.speaker.as_mut().map_or(0, |speaker| speaker.announcer.take_forgotten())
+    }
+
+    /// A peer has used `ip` as its own, or the station `prober` asks whether it is free.
+    pub fn release_address(&mut self, key: (PartitionId, IpAddr), prober: Option<StationId>) {
         if let Some(speaker) = &mut self.speaker {
-            speaker.announcer.yield_to_peer((partition, ip));
+            speaker.announcer.release(key, prober);
         }
     }
 
@@ -260,20 +370,18 @@ impl Hosts {
         self.stations[id].sources.is_new(ip)
     }
 
-    /// A station has sent from a new address, though perhaps only as a router. Returns whether to
-    /// ask it. Without a slot for the question, the next packet tries again.
-    pub fn add_source(&mut self, id: StationId, ip: IpAddr, can_deliver: bool) -> bool {
+    /// A station has sent from a new address.
+    pub fn add_source(&mut self, id: StationId, ip: IpAddr, now: Instant) {
         let Station { partition, sources, .. } = &mut self.stations[id];
-        let speaker = self.speaker.as_ref();
-        let asks = speaker.is_some_and(|it| it.announcer.is_worth_asking_about((*partition, ip)));
-        if can_deliver || !asks {
-            sources.add(ip.into(), asks);
+        sources.add(ip.into());
+        if let Some(speaker) = &mut self.speaker {
+            speaker.announcer.suspect(id, (*partition, ip), now);
         }
-        asks && can_deliver
     }
 
     /// A station has sent a packet from `source` to a MAC that no peer has. Returns the address in
-    /// whose name to search for that peer, unless there was a search just now.
+    /// whose name to search for that peer, unless there was a search just now. If the station has
+    /// claimed none lately, it is asked, for the sake of its next packet.
     pub fn start_search(
         &mut self,
         id: StationId,
@@ -281,20 +389,22 @@ impl Hosts {
         unknown: MacAddress,
         now: Instant,
     ) -> Option<IpAddr> {
-        let speaker = self.speaker.as_mut()?;
-        let next = &mut speaker.next_search[usize::from(unknown.octets()[5]) % SEARCH_LANES];
+        let Speaker { announcer, next_search, .. } = self.speaker.as_mut()?;
+        // Each station keeps to a quarter of the lanes.
+        let lane = (id.index() * 5 + usize::from(unknown.octets()[5]) % 4) % SEARCH_LANES;
+        let next = &mut next_search[lane];
         (*next <= now).then(|| *next = now + SEARCH_INTERVAL)?;
-        // A forwarded packet's source is not the station's own, so one that is known to be is better.
-        let own = speaker.announcer.of(id).map(|(_, ip)| ip);
-        let usable = own.filter(|ip| ip.is_ipv4() == source.is_ipv4());
-        Some(usable.max_by_key(|&ip| ip == source).unwrap_or(source))
+        announcer.speaker_for(id, source, now).or_else(|| {
+            announcer.ask(now, |station| station == id);
+            None
+        })
     }
 
     #[inline]
-    fn timers(&self) -> [Timer; 4] {
-        self.speaker.as_ref().map_or_else(Default::default, |speaker| {
-            let [tasks, renewal] = speaker.announcer.timers();
-            [tasks, renewal, speaker.querier.timer(), speaker.ageing.timer]
+    fn timers(&self) -> [Timer; 5] {
+        self.speaker.as_ref().map_or_else(Default::default, |it| {
+            let [tasks, renewal] = it.announcer.timers();
+            [tasks, renewal, it.querier.timer(), it.listeners.timer(), it.attendance.timer()]
         })
     }
 
@@ -310,37 +420,39 @@ impl Hosts {
     /// The next thing that is due. The caller does it and calls again, until there is none: that
     /// takes a number of calls proportional to the size of the tables.
     pub fn poll_action(&mut self, conditions: &Conditions<'_>) -> Option<Action> {
-        let (speaker, now) = (self.speaker.as_mut()?, conditions.now);
-        match speaker.querier.poll(conditions) {
-            Some(Step::Send(query)) => return Some(query),
-            Some(Step::RoundEnded) => speaker.announcer.renew_solicited_groups(now),
+        let now = conditions.now;
+        let Speaker { announcer, querier, listeners, attendance, .. } = self.speaker.as_mut()?;
+        let evidence = Evidence { own: self.mac, held_up: announcer.held_up(), listeners, now };
+        match attendance.poll(&mut self.stations, &evidence, conditions) {
+            Some(attendance::Step::Remove(id)) => return Some(Action::Remove(id)),
+            Some(attendance::Step::Call) => {
+                announcer.ask(now, |id| self.stations[id].called == Some(now));
+                // One whose addresses are not known may still answer a query.
+                querier.query_soon(now);
+            }
             None => {}
         }
-        // A quiet guest still answers for its addresses, so only one that has left is removed.
-        while let Some(id) = speaker.ageing.next(now, &self.stations, |it| it.mac != self.mac) {
-            let station = &mut self.stations[id];
-            if !(conditions.is_up)(station.partition) {
-                // Without carrier it cannot speak.
-                station.last_heard = now;
+        match querier.poll(conditions) {
+            Some(querier::Step::Send(query)) => return Some(query),
+            Some(querier::Step::RoundEnded) => {
+                announcer.renew_solicited_groups(now);
+                listeners.renew(now);
             }
-            let silent_from = station.last_heard + speaker.idle;
-            if now <= silent_from {
-                station.checks = 0;
-            }
-            let due = silent_from + CHECK_INTERVAL * u32::from(station.checks + 1);
-            if now < due {
-                speaker.ageing.timer.no_later_than(due);
-            } else if station.checks < CHECKS {
-                station.checks += 1;
-                speaker.announcer.ask(id, now);
-                // One whose addresses are not known may still answer a query.
-                speaker.querier.query_soon(now);
-                speaker.ageing.timer.no_later_than(now + CHECK_INTERVAL);
-            } else {
-                return Some(Action::Remove(id));
-            }
+            None => {}
         }
-        speaker.announcer.poll_action(conditions)
+        match listeners.poll(&self.stations, now) {
+            Some(listeners::Step::Renew(id, listening)) => Some(Action::Listen(id, listening)),
+            Some(listeners::Step::LastCall(id, group)) => Some(Action::LastCall(id, group)),
+            None => announcer.poll(&self.stations, conditions),
+        }
+    }
+}
+
+/// Interface-local groups never leave their host (RFC 4291 §2.7).
+fn reaches_the_link(group: IpAddr) -> bool {
+    match group {
+        IpAddr::V4(group) => group.is_multicast(),
+        IpAddr::V6(group) => group.is_multicast() && group.octets()[1] & 0xf >= 2,
     }
 }
 

@@ -1,6 +1,8 @@
 //! InfiniBand has no promiscuous multicast, so the link must learn which groups the Ethernet side
-//! listens to. It acts as the querier that keeps IGMP and MLD reports coming (RFC 3376, RFC 3810).
+//! listens to. Unless another querier does so, it keeps IGMP and MLD reports coming (RFC 3376,
+//! RFC 3810).
 
+use alloc::boxed::Box;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::time::{Duration, Instant};
@@ -13,6 +15,7 @@ use crate::translate::{icmp, membership};
 /// The defaults of RFC 3376 §8: a listener may miss one query.
 const QUERY_INTERVAL: Duration = Duration::from_secs(125);
 pub const MEMBERSHIP: Duration = Duration::from_secs(260);
+const OTHER_QUERIER_PRESENT: Duration = Duration::from_secs(255);
 /// A tenth of the RFC's default, so that listeners are found soon after a start.
 pub const RESPONSE_TIME: Duration = Duration::from_secs(1);
 /// After a leave, how long the other listeners have to speak up.
@@ -24,9 +27,8 @@ const QUERIER_V4: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 254);
 const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
 
 /// The source and destination of each message in a round. The first two tell a snooping bridge to
-/// send us all multicast, whoever wins the election (RFC 4286). The rest are queries: an older
-/// bridge does the same for a querier, but only if its source is not zero, and a host with
-/// reverse-path filtering hears only a query from 0.0.0.0.
+/// send us all multicast (RFC 4286). The rest are queries. A host with reverse-path filtering hears
+/// only the one from 0.0.0.0, which would win a Linux bridge's election if the bridge looked at it.
 const ROUND: [(IpAddr, IpAddr); 5] = [
     (IpAddr::V4(QUERIER_V4), IpAddr::V4(membership::ALL_SNOOPERS_V4)),
     (IpAddr::V6(QUERIER_V6), IpAddr::V6(membership::ALL_SNOOPERS_V6)),
@@ -42,7 +44,10 @@ pub enum Step {
 }
 
 pub struct Querier {
-    partitions: usize,
+    /// By partition and IP version: until when another querier counts as present.
+    others: Box<[[Option<Instant>; 2]]>,
+    /// Whether the next round has a reason beyond the passing of time, which no other querier knows.
+    has_reason: bool,
     /// Starts short and doubles, since the interface often joins a bridge just after it comes up.
     interval: Duration,
     last_round: Option<Instant>,
@@ -54,7 +59,8 @@ pub struct Querier {
 impl Querier {
     pub fn new(partitions: usize) -> Self {
         Self {
-            partitions,
+            others: alloc::vec![[None; 2]; partitions].into(),
+            has_reason: false,
             interval: QUERY_INTERVAL,
             last_round: None,
             sent: 0,
@@ -76,6 +82,22 @@ impl Querier {
     pub fn query_soon(&mut self, now: Instant) {
         let earliest = self.last_round.map_or(now, |last| last + RESPONSE_TIME);
         self.timer.no_later_than(earliest.max(now));
+        self.has_reason = true;
+    }
+
+    pub fn heard(&mut self, partition: PartitionId, source: IpAddr, now: Instant) {
+        let other = &mut self.others[partition.index()][usize::from(source.is_ipv6())];
+        *other = Some(now + OTHER_QUERIER_PRESENT);
+    }
+
+    fn is_wanted(
+        &self,
+        partition: PartitionId,
+        (source, to): (IpAddr, IpAddr),
+        now: Instant,
+    ) -> bool {
+        let is_alone = self.others[partition.index()][usize::from(source.is_ipv6())] <= Some(now);
+        is_alone || membership::is_for_snoopers(to) || (self.has_reason && !source.is_unspecified())
     }
 
     pub fn poll(&mut self, conditions: &Conditions<'_>) -> Option<Step> {
@@ -83,10 +105,12 @@ impl Querier {
         if !self.timer.fire(now) {
             return None;
         }
-        while self.sent < self.partitions * ROUND.len() {
+        while self.sent < self.others.len() * ROUND.len() {
             let partition = PartitionId((self.sent / ROUND.len()) as u8);
             let (source, destination) = ROUND[self.sent % ROUND.len()];
-            if !(conditions.is_up)(partition) {
+            if !(conditions.is_up)(partition)
+                || !self.is_wanted(partition, (source, destination), now)
+            {
                 self.sent += 1;
             } else if conditions.can_deliver {
                 self.sent += 1;
@@ -97,8 +121,8 @@ impl Querier {
                 return None;
             }
         }
-        (self.sent, self.last_round) = (0, Some(now));
-        if PartitionId::all(self.partitions).any(conditions.is_up) {
+        (self.sent, self.last_round, self.has_reason) = (0, Some(now), false);
+        if PartitionId::all(self.others.len()).any(conditions.is_up) {
             self.timer.no_later_than(now + self.interval);
             self.interval = QUERY_INTERVAL.min(self.interval * 2);
         }

@@ -10,32 +10,23 @@ use crate::translate::ip::PackedIp;
 const SOURCES: usize = 8;
 
 #[derive(Default)]
-pub struct Sources([Option<Source>; SOURCES]);
-
-#[derive(Clone, Copy)]
-struct Source {
-    ip: PackedIp,
-    /// Whether the station has been asked about the address, and has not answered yet.
-    is_in_question: bool,
+pub struct Sources {
+    seen: [PackedIp; SOURCES],
+    len: u8,
 }
 
 impl Sources {
     /// Whether `ip` has not been seen, and there is room for it.
     #[inline(always)]
     pub fn is_new(&self, ip: PackedIp) -> bool {
-        let place = self.0.iter().find(|source| source.is_none_or(|source| source.ip == ip));
-        place.is_some_and(Option::is_none)
+        // The first is nearly always the one, and an unused place holds `::`, which nobody owns.
+        self.seen[0] != ip && usize::from(self.len) < SOURCES && !self.seen.contains(&ip)
     }
 
-    pub fn add(&mut self, ip: PackedIp, is_in_question: bool) {
-        if let Some(free) = self.0.iter_mut().find(|source| source.is_none()) {
-            *free = Some(Source { ip, is_in_question });
+    pub fn add(&mut self, ip: PackedIp) {
+        if let Some(free) = self.seen.get_mut(usize::from(self.len)) {
+            *free = ip;
+            self.len += 1;
         }
-    }
-
-    /// The station has answered for `ip`. Returns whether that was in question.
-    pub fn confirm(&mut self, ip: PackedIp) -> bool {
-        let source = self.0.iter_mut().flatten().find(|source| source.ip == ip);
-        source.is_some_and(|source| core::mem::take(&mut source.is_in_question))
     }
 }

@@ -4,7 +4,7 @@ use core::net::{IpAddr, Ipv4Addr};
 
 use smoltcp::time::{Duration, Instant};
 
-use super::{Action, Conditions, Hosts};
+use super::{Action, Asker, Conditions, Hosts};
 use crate::link::ids::{PartitionId, StationId};
 use crate::{Config, MacAddress};
 
@@ -52,19 +52,20 @@ fn a_given_address_is_announced_three_times_a_second_apart() {
 #[test]
 fn a_learned_address_is_announced_only_after_its_station_has_confirmed_it() {
     let (mut hosts, guest) = with_guest(true);
-    hosts.learn_address(guest, IP, MacAddress::BROADCAST, at(0));
+    hosts.learn_address(guest, IP, at(0));
     hosts.came_up(UNTAGGED, at(1));
-    assert_eq!(without_queries(&mut hosts, 1), [Action::Ask(guest, IP)]);
-    hosts.learn_address(guest, IP, hosts.driver_mac(), at(1));
+    assert_eq!(without_queries(&mut hosts, 1), [Action::Ask(guest, IP, Asker::Driver)]);
+    hosts.learn_address(guest, IP, at(1));
     assert_eq!(without_queries(&mut hosts, 1), [Action::Announce(guest, IP)]);
 }
 
 #[test]
 fn a_silent_guest_is_asked_three_times_and_then_removed() {
     let (mut hosts, guest) = with_guest(true);
-    hosts.learn_address(guest, IP, MacAddress::BROADCAST, at(0));
+    hosts.learn_address(guest, IP, at(0));
+    hosts.answered(guest, Asker::Driver, IP, at(0));
     let all: Vec<_> = (0..=304).flat_map(|second| without_queries(&mut hosts, second)).collect();
-    let question = Action::Ask(guest, IP);
+    let question = Action::Ask(guest, IP, Asker::Driver);
     assert_eq!(all, [question, question, question, Action::Remove(guest)]);
 }
 
@@ -74,7 +75,7 @@ fn a_guest_that_answers_stays() {
     for second in 0..1000 {
         assert_eq!(without_queries(&mut hosts, second), []);
         if second % 302 == 301 {
-            hosts.touch(guest, at(second));
+            hosts.heard(guest, at(second));
         }
     }
 }
@@ -97,7 +98,7 @@ fn without_slots_nothing_is_asked_for_and_nothing_is_lost() {
 fn hosts_that_originate_nothing_have_no_deadline() {
     let (mut hosts, guest) = with_guest(false);
     hosts.came_up(UNTAGGED, at(0));
-    assert!(!hosts.learn_address(guest, IP, MacAddress::BROADCAST, at(0)));
-    assert!(!hosts.add_source(guest, IP, true));
+    assert!(!hosts.learn_address(guest, IP, at(0)));
+    hosts.add_source(guest, IP, at(0));
     assert_eq!((hosts.deadline(), actions(&mut hosts, at(1000), true)), (None, vec![]));
 }

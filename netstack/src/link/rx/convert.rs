@@ -19,6 +19,9 @@ use crate::{DropReason, LinkAddress, MacAddress};
 pub fn ip(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<(), DropReason> {
     let ip = ip::inspect(arrival.header.ether_type, arrival.bytes(parts))?;
     arrival.len = ip.len;
+    if ip.kind == Kind::Discovery && parts.policy.checks_sources {
+        nd::validate::<LinkAddress>(arrival.bytes(parts))?;
+    }
     if let Some(grh) = arrival.grh {
         if arrival.header.destination.is_multicast() && ip.destination.is_multicast() {
             arrival.header.destination = MacAddress::for_ip_group(ip.destination);
@@ -36,6 +39,9 @@ pub fn ip(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<
         Kind::Membership if membership::is_suppressing_report(arrival.bytes(parts)) => {
             let until = parts.cx.now + MEMBERSHIP;
             parts.fabric.move_expiry((arrival.partition, ip.destination), |_| until);
+        }
+        Kind::Membership if membership::is_general_query(arrival.bytes(parts)) => {
+            parts.heard_querier(arrival.partition, ip.source);
         }
         Kind::Plain | Kind::Membership => {}
     }
@@ -91,7 +97,7 @@ fn claim(
         return Err(DropReason::BadSource);
     }
     let peer = parts.learn_peer(arrival.partition, address)?;
-    parts.hosts.yield_address(arrival.partition, ip);
+    parts.hosts.release_address((arrival.partition, ip), None);
     // A proxy speaks for others, and its LID says nothing about theirs.
     let Received { source_lid, source_qpn, .. } = arrival.received;
     let is_sender =

@@ -5,9 +5,11 @@
 mod arrival;
 mod convert;
 mod dhcp;
+mod oversize;
 
 use self::arrival::Arrival;
 pub use self::convert::mac_for;
+use super::hosts::Station;
 use super::ids::PartitionId;
 use super::parts::Parts;
 use crate::adapter::{Adapter, Received};
@@ -17,7 +19,7 @@ use crate::translate::ip;
 use crate::wire::datagram::{ENCAPSULATION_LEN, Envelope, GRH_LEN, Grh};
 use crate::wire::ethernet::{EthernetHeader, ether_type};
 use crate::wire::{array_at, u16_at};
-use crate::{DropReason, MacAddress, Qpn};
+use crate::{DropReason, LinkAddress, MacAddress, Qpn};
 
 /// The header of the frame, and the length of the packet behind it.
 type Converted = (EthernetHeader, usize);
@@ -32,13 +34,17 @@ pub fn receive(
         parts.inbox.push(parts.cx.transport.receive_pool_mut(), slot, &header, len);
         return Ok(());
     }
-    let converted = convert_any(parts, &slot, received);
-    let pool = parts.cx.transport.receive_pool_mut();
-    match &converted {
-        Ok((header, len)) => parts.inbox.push(pool, slot, header, *len),
-        Err(_) => pool.release(slot),
+    match convert_any(parts, &slot, received) {
+        Ok(((header, len), cuts)) => {
+            parts.inbox.push(parts.cx.transport.receive_pool_mut(), slot, &header, len);
+            cuts.into_iter().for_each(|mtu| parts.inbox.fragment_last(mtu));
+            Ok(())
+        }
+        Err(reason) => {
+            parts.cx.transport.receive_pool_mut().release(slot);
+            Err(reason)
+        }
     }
-    converted.map(drop)
 }
 
 /// Nearly all traffic: unicast TCP or UDP from another port. [`convert_any`] comes to the same
@@ -51,26 +57,36 @@ fn convert_plain(
 ) -> Option<Converted> {
     let Received { queue, len, source_lid, source_qpn, has_grh } = received;
     let Parts { cx, fabric, hosts, .. } = parts;
-    if has_grh || source_lid == cx.transport.port().lid || cx.transport.is_observed() {
+    if source_lid == cx.transport.port().lid || cx.transport.is_observed() {
         return None;
     }
     let bytes = cx.transport.receive_pool().bytes(slot);
     let ether_type = u16_at(bytes, PAYLOAD);
     let len = ip::plain(ether_type, bytes.get(PACKET..GRH + len as usize)?)?.len;
-    let (partition, destination) = hosts.touch(cx.transport.station_of(queue)?, cx.now);
-    let source = fabric.peers().mac_of_sender(partition, source_lid, source_qpn);
-    let vlan = fabric.partition(partition).vlan;
-    fabric
-        .is_up(partition)
-        .then_some((EthernetHeader { destination, source, vlan, ether_type }, len))
+    let station = cx.transport.station_of(queue)?;
+    let Station { partition, mac: destination, mtu, .. } = hosts.stations()[station];
+    let source = if has_grh {
+        let grh = Grh::parse(&array_at(bytes, GRH));
+        let sender = LinkAddress::new(source_qpn, grh.source);
+        fabric
+            .known_sender(partition, source_lid, sender)
+            .filter(|_| !grh.route.gid.is_multicast())?
+    } else {
+        fabric.peers().mac_of_sender(partition, source_lid, source_qpn)
+    };
+    hosts.reached(station, cx.now);
+    let header =
+        EthernetHeader { destination, source, vlan: fabric.partition(partition).vlan, ether_type };
+    (fabric.is_up(partition) && len <= mtu).then_some((header, len))
 }
 
+/// Also returns the size to cut the packet into, if it is too large for the Ethernet side.
 #[inline(never)]
 fn convert_any(
     parts: &mut Parts<impl Adapter>,
     slot: &Slot<Receiving>,
     received: Received,
-) -> Result<Converted, DropReason> {
+) -> Result<(Converted, Option<u16>), DropReason> {
     let bytes = parts.cx.transport.receive_pool().bytes(slot);
     let grh = received.has_grh.then(|| Grh::parse(&array_at(bytes, GRH)));
     // IPoIB's header is the type and two reserved bytes, which a receiver ignores (RFC 4391 §6).
@@ -79,7 +95,7 @@ fn convert_any(
         return Err(DropReason::OwnEcho);
     }
     let station = parts.cx.transport.station_of(received.queue).ok_or(DropReason::NoStation)?;
-    let (partition, own_mac) = parts.hosts.touch(station, parts.cx.now);
+    let (partition, own_mac) = parts.hosts.identity(station);
     if parts.cx.transport.is_observed() {
         let (envelope, end) =
             (envelope(parts, partition, &received, grh), GRH + received.len as usize);
@@ -107,7 +123,13 @@ fn convert_any(
         ether_type::ARP => convert::arp(parts, &mut arrival)?,
         _ => return Err(DropReason::NotIp),
     }
-    Ok((arrival.header, arrival.len))
+    // Any host answers ARP, whether or not it has business with the asker.
+    if ether_type != ether_type::ARP {
+        parts.hosts.reached(station, parts.cx.now);
+    }
+    let is_large = arrival.len > parts.hosts.narrowest_mtu() && ether_type != ether_type::ARP;
+    let cuts = if is_large { oversize::fit(parts, station, &arrival)? } else { None };
+    Ok(((arrival.header, arrival.len), cuts))
 }
 
 /// Whether the datagram is one of ours that the fabric has brought back. Any of our queue pairs

@@ -6,9 +6,8 @@ use core::net::IpAddr;
 use super::departure::{Audience, Origin, Packet};
 use super::dhcp;
 use crate::adapter::Adapter;
-use crate::link::hosts::LAST_CALL;
+use crate::link::hosts::{Asker, Basis};
 use crate::link::ids::{PartitionId, StationId};
-use crate::link::messages;
 use crate::link::parts::Parts;
 use crate::translate::icmp;
 use crate::translate::ip::{IpPacket, Kind};
@@ -25,17 +24,14 @@ pub fn ip(
     ip: &IpPacket,
 ) -> Result<Audience, DropReason> {
     if !origin.is_own && parts.hosts.is_new_source(origin.station, ip.source.into()) {
-        let can_deliver = parts.cx.transport.receive_pool().free_slots() > 0;
-        if parts.hosts.add_source(origin.station, ip.source, can_deliver) {
-            messages::ask_station(parts, origin.station, ip.source);
-        }
+        parts.hosts.add_source(origin.station, ip.source, parts.cx.now);
     }
     let instead = match ip.kind {
         Kind::Plain => None,
         Kind::Discovery => discovery(parts, origin, packet, ip)?,
         Kind::Dhcp => dhcp::convert(parts, origin, packet)?,
         Kind::Membership => {
-            membership(parts, origin.partition, packet);
+            membership(parts, origin, packet, ip);
             None
         }
     };
@@ -55,7 +51,17 @@ pub fn arp(
 ) -> Result<Audience, DropReason> {
     let Arp { operation, sender, sender_ip, target, target_ip } =
         Arp::<MacAddress>::parse(packet.bytes(parts))?;
-    let (address, _) = claim(parts, origin, sender, sender_ip.into())?;
+    let is_claim = matches!(operation, arp::REQUEST | arp::REPLY);
+    let (address, station) = claim(parts, origin, sender, is_claim.then_some(sender_ip.into()))?;
+    if let Some(station) = station {
+        if operation == arp::REQUEST && sender_ip.is_unspecified() {
+            // It is probing (RFC 5227 §2.1.1), so the address is not its own yet.
+            parts.hosts.release_address((origin.partition, target_ip.into()), Some(station));
+        } else if operation == arp::REPLY && origin.destination == parts.hosts.driver_mac() {
+            let asker = if target_ip.is_unspecified() { Asker::Nobody } else { Asker::Driver };
+            parts.hosts.answered(station, asker, sender_ip.into(), parts.cx.now);
+        }
+    }
     let target = match operation {
         arp::REQUEST => None,
         // Linux takes a reply as gratuitous only if these two are equal.
@@ -78,13 +84,23 @@ fn discovery(
     ip: &IpPacket,
 ) -> Result<Option<Audience>, DropReason> {
     let bytes = packet.bytes(parts);
+    if parts.policy.checks_sources {
+        nd::validate::<MacAddress>(bytes)?;
+    }
     let (summary, [source, target]) = (nd::summary(bytes)?, nd::ethernet_addresses(bytes)?);
     let is_advertisement = summary.message == Message::NeighborAdvertisement;
     let (own, own_ip) = match summary.target {
         Some(ip) if is_advertisement => (target, ip.into()),
         _ => (source, ip.source),
     };
-    let (own_address, station) = claim(parts, origin, own.unwrap_or_default(), own_ip)?;
+    // A proxy, or one of several holders, names its MAC without overriding (RFC 4861 §7.2.7, §7.2.8).
+    let is_answer = is_advertisement && origin.destination == parts.hosts.driver_mac();
+    let is_shared = is_advertisement && !is_answer && own.is_some() && !nd::overrides(bytes);
+    let (own_address, station) =
+        claim(parts, origin, own.unwrap_or_default(), (!is_shared).then_some(own_ip))?;
+    if let Some(station) = station.filter(|_| is_answer) {
+        parts.hosts.answered(station, Asker::Driver, own_ip, parts.cx.now);
+    }
     if let Some((station, is_router)) = station.zip(summary.is_router) {
         parts.hosts.set_router(station, is_router);
     }
@@ -99,53 +115,54 @@ fn discovery(
     let Some(sought) = sought else { return Ok(None) };
     if ip.source.is_unspecified() {
         // Duplicate address detection (RFC 4862 §5.4.2): the station must hear a rival.
-        parts.listen_for_solicitations(origin.partition, sought.into());
+        parts.hosts.release_address((origin.partition, sought.into()), Some(origin.station));
+        parts.hear_solicitations(origin.station, sought.into());
     }
-    let group = Audience::Group(icmp::solicited_node(sought).into());
-    Ok(origin.is_for_unknown_mac(parts).then_some(group))
+    let is_for_all =
+        origin.destination.is_multicast() && ip.destination == icmp::solicited_node(sought);
+    let is_search = is_for_all || origin.is_for_unknown_mac(parts);
+    Ok(is_search.then_some(Audience::Solicited(icmp::solicited_node(sought))))
 }
 
-/// Follows an IGMP or MLD report.
-fn membership(parts: &mut Parts<impl Adapter>, partition: PartitionId, packet: &Packet) {
+/// Follows an IGMP or MLD message.
+fn membership(parts: &mut Parts<impl Adapter>, origin: &Origin, packet: &Packet, ip: &IpPacket) {
     let (mut report, now) = (core::mem::take(&mut parts.report), parts.cx.now);
     report.clear();
     report.extend(packet.bytes(parts).iter().take(report.capacity()));
+    if membership::is_general_query(&report) {
+        parts.heard_querier(origin.partition, ip.source);
+    }
+    let (station, is_smoltcp) = (origin.station, parts.ticker.is_smoltcp());
     membership::reports(&report, |group, change| match change {
-        _ if !reaches_the_link(group) => {}
-        Change::Listen => parts.listen(partition, group),
-        // smoltcp 0.14 swaps MLD's two kinds of change, so this is its join. A group that it has
-        // left expires when the queries go unanswered.
-        Change::Leave if parts.ticker.is_smoltcp() && group.is_ipv6() => {
-            parts.listen(partition, group)
+        // smoltcp has no firewall, so its silence ends a group. Version 0.14 swaps MLD's two kinds
+        // of change, so what looks like a leave is its join.
+        _ if is_smoltcp && (change != Change::Leave || group.is_ipv6()) => {
+            parts.listen(station, group, Basis::Lease);
         }
-        // Another station, or another IP group with the same MGID, may still want it. A general
-        // query finds both.
-        Change::Leave => {
-            if parts.fabric.move_expiry((partition, group), |until| until.min(now + LAST_CALL)) {
-                parts.hosts.query(now, false);
-            }
+        Change::Listen => parts.listen(station, group, Basis::Report),
+        Change::Answer => {
+            parts.hosts.answered_query(station, group, now);
+            parts.listen(station, group, Basis::Report);
+        }
+        // It may want other sources of the group, and would not say so when asked.
+        Change::Block if !parts.hosts.stations()[station].answers_queries(group) => {}
+        Change::Leave | Change::Block => {
+            parts.hosts.leave(station, group, now);
+            parts.last_call(station, group);
         }
     });
     parts.report = report;
     parts.ticker.expect_reports(now);
 }
 
-/// Interface-local groups never leave their host (RFC 4291 §2.7).
-fn reaches_the_link(group: IpAddr) -> bool {
-    match group {
-        IpAddr::V4(group) => group.is_multicast(),
-        IpAddr::V6(group) => group.is_multicast() && group.octets()[1] & 0xf >= 2,
-    }
-}
-
-/// Learns that `ip` is at `mac`, as an ARP or ND packet says. Returns the link address for it, and
+/// Learns that `ip` is at `mac`, if an ARP or ND packet says so. Returns the link address for it, and
 /// the station if one has spoken. That need not be the frame's source: a bond or a virtual router
 /// speaks for other MACs.
 fn claim(
     parts: &mut Parts<impl Adapter>,
     origin: &Origin,
     mac: MacAddress,
-    ip: IpAddr,
+    ip: Option<IpAddr>,
 ) -> Result<(LinkAddress, Option<StationId>), DropReason> {
     let (partition, now) = (origin.partition, parts.cx.now);
     if let Some(peer) = parts.fabric.peers().find(partition, mac) {
@@ -153,11 +170,13 @@ fn claim(
     }
     let station =
         if mac.is_unicast() { parts.station_for(partition, mac)? } else { origin.station };
-    parts.hosts.touch(station, now);
+    parts.hosts.heard(station, now);
     let address = parts.address_of(station)?;
-    if !origin.is_own && parts.hosts.learn_address(station, ip, origin.destination, now) {
-        parts.listen_for_solicitations(partition, ip);
+    if let Some(ip) = ip.filter(|&ip| !origin.is_own && parts.hosts.learn_address(station, ip, now))
+    {
+        parts.hear_solicitations(station, ip);
     }
+    parts.cx.counters.addresses_forgotten += parts.hosts.take_forgotten_addresses();
     Ok((address, (!origin.is_own).then_some(station)))
 }
 

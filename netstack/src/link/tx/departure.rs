@@ -1,10 +1,12 @@
 //! A packet on its way from being a frame, and what its Ethernet header said.
 
-use core::net::IpAddr;
+use core::net::{IpAddr, Ipv6Addr};
 use core::ops::Range;
 
+use super::newcomer;
 use crate::adapter::Adapter;
 use crate::dma::pool::{Sending, Slot};
+use crate::link::hosts::Newcomer;
 use crate::link::ids::{PartitionId, StationId};
 use crate::link::parts::Parts;
 use crate::wire::ethernet::{EthernetHeader, ether_type};
@@ -21,10 +23,12 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// `inspect` is asked about the packet if its source is no station yet.
     #[inline(always)]
-    pub fn of(
-        parts: &mut Parts<impl Adapter>,
+    pub fn of<A: Adapter>(
+        parts: &mut Parts<A>,
         header: &EthernetHeader,
+        inspect: impl FnOnce(&Parts<A>) -> Result<Newcomer, DropReason>,
     ) -> Result<Self, DropReason> {
         let EthernetHeader { destination, source, vlan, ether_type } = *header;
         if !matches!(ether_type, ether_type::IPV4 | ether_type::IPV6 | ether_type::ARP) {
@@ -32,8 +36,11 @@ impl Origin {
         }
         let partition = parts.fabric.partition_for(vlan)?;
         parts.make_room_for_a_frame();
-        let station = parts.station_for(partition, source)?;
-        parts.hosts.touch(station, parts.cx.now);
+        let station = match parts.hosts.find(partition, source) {
+            Some(station) => station,
+            None => newcomer::admit(parts, (partition, source), inspect(parts)?)?,
+        };
+        parts.hosts.heard(station, parts.cx.now);
         Ok(Self { partition, station, destination, ether_type, is_own: false })
     }
 
@@ -53,6 +60,8 @@ impl Origin {
 pub enum Audience {
     Broadcast,
     Group(IpAddr),
+    /// The members of a solicited-node group, or more.
+    Solicited(Ipv6Addr),
     /// Whoever has the frame's destination MAC.
     Unicast,
 }

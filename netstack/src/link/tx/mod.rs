@@ -6,6 +6,7 @@ mod convert;
 mod departure;
 mod dhcp;
 mod error;
+mod newcomer;
 mod oversize;
 mod packet;
 
@@ -33,8 +34,9 @@ pub fn send(
     next_piece: Option<&mut usize>,
 ) -> Result<(), SendError> {
     let (header, header_len) = EthernetHeader::parse(frame)?;
-    let origin = Origin::of(parts, &header)?;
     let bytes = &frame[header_len..];
+    let origin =
+        Origin::of(parts, &header, |parts| newcomer::inspect(parts, &header, bytes, offload))?;
     let mtu = parts.fabric.partition(origin.partition).mtu;
     if offload.segmentation() != Offload::GSO_NONE {
         let size = usize::from(offload.gso_size);
@@ -76,7 +78,14 @@ pub fn send_in_place(
     frame: Frame<Sending>,
 ) -> Result<(), DropReason> {
     let header = EthernetHeader::parse(frame.read(parts.cx.transport.send_pool()));
-    match header.and_then(|(header, len)| Ok((Origin::of(parts, &header)?, len))) {
+    let origin = header.and_then(|(header, len)| {
+        let origin = Origin::of(parts, &header, |parts| {
+            let bytes = &frame.read(parts.cx.transport.send_pool())[len..];
+            newcomer::inspect(parts, &header, bytes, &Offload::default())
+        });
+        Ok((origin?, len))
+    });
+    match origin {
         Ok((origin, header_len)) => {
             let (start, len) = (frame.bytes.start + header_len, frame.bytes.len() - header_len);
             packet::send(parts, &origin, Packet { slot: frame.slot, start, len }).map(drop)

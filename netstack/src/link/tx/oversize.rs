@@ -77,6 +77,7 @@ pub fn send_pieces(
         if let Some(Patch { position, value }) = patch.filter(|_| *next == 0) {
             out[position..position + 2].copy_from_slice(&value.to_be_bytes());
         }
+        parts.cx.counters.packets_fragmented += u64::from(*next == 0 && split.makes_fragments());
         *next += 1;
         let piece = Packet { slot, start: PACKET, len };
         match ends {

@@ -109,6 +109,9 @@ fn convert_any(
         Audience::Group(group) => {
             parts.fabric.group_recipient(&mut parts.cx, (partition, group))?
         }
+        Audience::Solicited(group) => {
+            parts.fabric.solicitation_recipient(&mut parts.cx, partition, group)?
+        }
         Audience::Broadcast => parts.fabric.broadcast_recipient(partition)?,
     };
     Ok(Some((queue, recipient)))
@@ -147,10 +150,12 @@ fn search_for_peer(parts: &mut Parts<impl Adapter>, origin: &Origin, ip: &IpPack
     match (source, ip.destination) {
         (Some(IpAddr::V4(source)), IpAddr::V4(sought)) => {
             let request = messages::arp_request(mac, source, sought);
-            send_own(parts, station, ether_type::ARP, |out| request.emit(out));
+            send_own(parts, (station, MacAddress::BROADCAST), ether_type::ARP, |out| {
+                request.emit(out)
+            });
         }
         (Some(IpAddr::V6(source)), IpAddr::V6(sought)) if !source.is_unspecified() => {
-            send_own(parts, station, ether_type::IPV6, |out| {
+            send_own(parts, (station, MacAddress::BROADCAST), ether_type::IPV6, |out| {
                 icmp::neighbor_solicitation(out, source, icmp::solicited_node(sought), sought, mac)
             });
         }
@@ -158,18 +163,18 @@ fn search_for_peer(parts: &mut Parts<impl Adapter>, origin: &Origin, ip: &IpPack
     }
 }
 
-/// Sends a group packet that the link writes in a station's name, if there is a slot. `write` gives
+/// Sends a packet that the link writes in a station's name, if there is a slot. `write` gives
 /// its Ethernet form. Nobody awaits the result, so a drop is counted here.
 pub fn send_own(
     parts: &mut Parts<impl Adapter>,
-    station: StationId,
+    (station, destination): (StationId, MacAddress),
     ether_type: u16,
     write: impl FnOnce(&mut [u8]) -> usize,
 ) {
     let pool = parts.cx.transport.send_pool_mut();
     let Some(slot) = pool.take() else { return };
     let len = write(&mut pool.bytes_mut(&slot)[PACKET..]);
-    let ((partition, _), destination) = (parts.hosts.identity(station), MacAddress::BROADCAST);
+    let (partition, _) = parts.hosts.identity(station);
     let origin = Origin { partition, station, destination, ether_type, is_own: true };
     if let Err(reason) = send(parts, &origin, Packet { slot, start: PACKET, len }) {
         parts.cx.counters.count_drop(reason);
