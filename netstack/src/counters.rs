@@ -104,6 +104,7 @@ counters! {
     groups_not_attached "Times that the adapter had no room to receive a group.",
     packets_fragmented "IPv4 packets that were cut to fit the MTU of either side.",
     peers_forgotten "Peers that made room for others.",
+    dhcp_requests_forgotten "DHCP requests that made room for others before they were answered.",
 }
 
 impl Counters {

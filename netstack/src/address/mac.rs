@@ -70,6 +70,11 @@ impl MacAddress {
         Self::hashed(Derived::Peer, &[b"dhcp", client_id])
     }
 
+    /// Whether [`Self::for_dhcp_client`] or [`Self::for_peer`] could have made this.
+    pub(crate) const fn may_be_stand_in(self) -> bool {
+        self.0[0] & 0xf == Derived::Peer as u8
+    }
+
     /// The source of the frames that the link with this address makes up for the Ethernet side.
     pub(crate) const fn for_driver(link: Self) -> Self {
         let [first, b, c, d, e, f] = link.0;

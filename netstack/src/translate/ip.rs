@@ -4,7 +4,7 @@ use core::net::IpAddr;
 
 use super::checksum;
 use crate::DropReason;
-use crate::wire::dhcp::{self, CLIENT_PORT, SERVER_PORT};
+use crate::wire::dhcp::{is_dhcp, is_dhcp_port};
 use crate::wire::ethernet::ether_type;
 use crate::wire::ip::{Layout, UDP_HEADER_LEN, protocol, v4, v6};
 use crate::wire::{array_at, u16_at, u32_at};
@@ -15,7 +15,7 @@ pub enum Kind {
     Plain,
     /// IPv6 neighbour discovery.
     Discovery,
-    /// DHCPv4 or BOOTP.
+    /// DHCPv4, BOOTP or PXE.
     Dhcp,
     /// IGMP or MLD, queries included.
     Membership,
@@ -63,7 +63,7 @@ pub fn plain(ether_type: u16, packet: &[u8]) -> Option<Plain> {
         ether_type::IPV4 => {
             let head: &[u8; v4::HEADER_LEN + UDP_HEADER_LEN] = packet.first_chunk()?;
             let port = u16_at(head, v4::HEADER_LEN + 2);
-            if head[0] != WITHOUT_OPTIONS || matches!(port, SERVER_PORT | CLIENT_PORT) {
+            if head[0] != WITHOUT_OPTIONS || is_dhcp_port(port) {
                 return None;
             }
             let source = PackedIp(0xffff << 32 | u128::from(u32_at(head, V4_SOURCE)));
@@ -108,13 +108,4 @@ pub fn inspect(ether_type: u16, packet: &[u8]) -> Result<IpPacket, DropReason> {
         _ => Kind::Plain,
     };
     Ok(IpPacket { source: layout.source, destination: layout.destination, len: layout.len, kind })
-}
-
-/// From another port it takes the cookie as well, so that a traceroute to port 67 is left alone.
-#[inline]
-fn is_dhcp(datagram: &[u8]) -> bool {
-    let is_dhcp_port = |offset| matches!(u16_at(datagram, offset), SERVER_PORT | CLIENT_PORT);
-    datagram.len() >= UDP_HEADER_LEN
-        && is_dhcp_port(2)
-        && (is_dhcp_port(0) || dhcp::has_cookie(&datagram[UDP_HEADER_LEN..]))
 }

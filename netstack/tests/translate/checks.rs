@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipoib_netstack::adapter::MAD_LEN;
 use ipoib_netstack::internal::translate::coalesce::{MAX_HEADER, Merging, Run};
-use ipoib_netstack::internal::translate::dhcp::{Arrival, Dhcp, Sender};
+use ipoib_netstack::internal::translate::dhcp::{Arrival, Crossing, Dhcp, Sender};
 use ipoib_netstack::internal::translate::split::{self, Offload, Split};
 use ipoib_netstack::internal::translate::{icmp, ip, membership, nd};
 use ipoib_netstack::internal::wire::arp::{Arp, Hardware};
@@ -13,7 +13,8 @@ use ipoib_netstack::internal::wire::dhcp::{Header, Options};
 use ipoib_netstack::internal::wire::ethernet::{EthernetHeader, ether_type};
 use ipoib_netstack::internal::wire::ip::Layout;
 use ipoib_netstack::internal::wire::mad::Mad;
-use ipoib_netstack::{ClientId, DropReason, Guid, LinkAddress, MacAddress};
+use ipoib_netstack::smoltcp::time::Instant;
+use ipoib_netstack::{ClientId, Counters, DropReason, Guid, LinkAddress, MacAddress};
 
 pub const POISON: u8 = 0xa5;
 
@@ -124,8 +125,10 @@ pub fn dhcp(packet: &[u8]) {
     let room = [64, 3][choice / 4 % 2];
     let mut dhcp = Dhcp::new(2, style);
     let mac = MacAddress::new([2, 0, 0x5e, 0x10, 0, 1]);
-    let sender = Sender { partition: 0, mac, is_first_station: true, guid: Guid::new(7) };
-    let arrival = Arrival { partition: 0, source: mac, station: None };
+    let is_replay = choice / 8 % 2 == 1;
+    let link = Crossing { partition: 0, guid: Guid::new(7), now: Instant::ZERO, is_replay };
+    let sender = Sender { mac, is_first_station: true };
+    let arrival = Arrival { source: mac, station: None };
 
     let mut packet = packet.to_vec();
     for (outward, operation) in [(true, 1), (false, 2), (true, 2), (false, 1), (true, 2), (true, 1)]
@@ -134,9 +137,10 @@ pub fn dhcp(packet: &[u8]) {
             *field = operation;
         }
         let len = packet.len();
+        let counters = &mut Counters::default();
         let Some(out) = translated(&packet, room, |slot| match outward {
-            true => dhcp.to_infiniband(slot, len, &sender).map(|rewritten| rewritten.len),
-            false => dhcp.to_ethernet(slot, len, &arrival),
+            true => dhcp.to_infiniband(slot, len, (&link, &sender), counters).map(|out| out.len),
+            false => dhcp.to_ethernet(slot, len, (&link, &arrival), counters),
         }) else {
             continue;
         };
@@ -151,6 +155,7 @@ pub fn dhcp(packet: &[u8]) {
             let header = Header::parse(&out[message..]).unwrap();
             let needs_id = outward && header.is_request && new.message_type.is_some();
             assert!(!needs_id || new.client_id().is_some());
+            assert!(header.is_request || out.len() <= before.len().max(576));
         }
         packet = out;
     }

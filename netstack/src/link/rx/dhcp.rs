@@ -15,8 +15,9 @@ pub fn convert(
 ) -> Result<(), DropReason> {
     let EthernetHeader { source, destination, .. } = arrival.header;
     let station = Some(destination).filter(|mac| !mac.is_multicast());
-    let context = dhcp::Arrival { partition: arrival.partition.0, source, station };
-    let buffer = &mut parts.cx.transport.receive_pool_mut().bytes_mut(arrival.slot)[PACKET..];
-    arrival.len = parts.dhcp.to_ethernet(buffer, arrival.len, &context)?;
+    let (link, at) = (parts.dhcp_crossing(arrival.partition), dhcp::Arrival { source, station });
+    let Parts { cx, dhcp, .. } = parts;
+    let buffer = &mut cx.transport.receive_pool_mut().bytes_mut(arrival.slot)[PACKET..];
+    arrival.len = dhcp.to_ethernet(buffer, arrival.len, (&link, &at), &mut cx.counters)?;
     Ok(())
 }

@@ -6,6 +6,7 @@ use core::ops::Range;
 use super::newcomer;
 use crate::adapter::Adapter;
 use crate::dma::pool::{Sending, Slot};
+use crate::link::fabric::PeerId;
 use crate::link::hosts::Newcomer;
 use crate::link::ids::{PartitionId, StationId};
 use crate::link::parts::Parts;
@@ -64,6 +65,8 @@ pub enum Audience {
     Solicited(Ipv6Addr),
     /// Whoever has the frame's destination MAC.
     Unicast,
+    /// One peer, whatever the frame's destination MAC.
+    Peer(PeerId),
 }
 
 /// An ARP or IP packet in a send slot.

@@ -106,6 +106,7 @@ fn convert_any(
             None if destination == parts.hosts.driver_mac() => return Ok(None),
             None => other_recipient(parts, origin, ip.as_ref())?,
         },
+        Audience::Peer(peer) => parts.fabric.peer_recipient(peer),
         Audience::Group(group) => {
             parts.fabric.group_recipient(&mut parts.cx, (partition, group))?
         }

@@ -71,7 +71,7 @@ impl ClientId {
         is_port: bool,
         guid: Guid,
     ) -> Option<ShortId> {
-        let guid = guid.get().to_be_bytes();
+        let (of_port, guid) = (ShortId::of_port(guid), guid.get().to_be_bytes());
         let id = match (self, own) {
             (Self::Keep, Some(_)) => return None,
             // The type, an IAID, and a DUID of a type and at least one byte.
@@ -87,8 +87,8 @@ impl ClientId {
                     &guid,
                 ])
             }
-            (Self::Guid, _) if is_port => ShortId::new(&[&[INFINIBAND], &guid]),
-            (Self::Guid, _) => ShortId::new(&[&[INFINIBAND], &guid, &mac.octets()]),
+            (Self::Guid, _) if is_port => of_port,
+            (Self::Guid, _) => ShortId::new(&[of_port.bytes(), &mac.octets()]),
             (Self::Mellanox, _) => {
                 let iaid = if is_port { 0 } else { iaid(mac).max(1) };
                 ShortId::new(&[&[NODE_SPECIFIC], &iaid.to_be_bytes(), &DUID_MELLANOX, &guid])
@@ -126,6 +126,11 @@ impl ShortId {
             }
         }
         id
+    }
+
+    /// The hardware type and the GUID, as RFC 2132 §9.14 builds one from `htype` and `chaddr`.
+    pub(super) fn of_port(guid: Guid) -> Self {
+        Self::new(&[&[INFINIBAND], &guid.get().to_be_bytes()])
     }
 
     pub(super) fn bytes(&self) -> &[u8] {

@@ -5,7 +5,10 @@ use core::net::{IpAddr, Ipv4Addr};
 use super::client_id::ShortId;
 use crate::DropReason;
 use crate::translate::checksum;
-use crate::wire::dhcp::{Fields, Header, Options, SERVER_PORT};
+use crate::wire::dhcp::{
+    ACK, BOOT_SERVER_PORT, BROADCAST_FLAG, CLIENT_PORT, DECLINE, Fields, Header, NAK, OFFER,
+    Options, RELEASE, SAFE_LEN, SERVER_PORT,
+};
 use crate::wire::ip::{Layout, MAX_LEN, UDP_CHECKSUM, UDP_HEADER_LEN, UDP_LEN, protocol, v4};
 use crate::wire::{put, put_u16, u16_at};
 
@@ -43,7 +46,11 @@ impl<'a> Packet<'a> {
         }
         let udp_len = usize::from(u16_at(datagram, UDP_LEN));
         let message = datagram.get(UDP_HEADER_LEN..udp_len).ok_or(DropReason::MalformedDhcp)?;
-        let header = Header::parse(message)?;
+        let mut header = Header::parse(message)?;
+        // A client turns to a boot server once it has an address, but not all put that in `ciaddr`,
+        // and dnsmasq clears the field in its reply.
+        let server_port = u16_at(datagram, if header.is_request { 2 } else { 0 });
+        header.has_address |= server_port == BOOT_SERVER_PORT;
         Ok(Self { buf, layout, udp_len, header })
     }
 
@@ -63,6 +70,44 @@ impl<'a> Packet<'a> {
         } else {
             u16_at(self.datagram(), 2) == SERVER_PORT
         }
+    }
+
+    /// Whether this is unicast from a client with an address, and a router has passed it on. A host
+    /// starts with a time to live of 255 or a power of two.
+    pub fn is_routed(&self) -> bool {
+        const TIME_TO_LIVE: usize = 8;
+        let left = self.buf[TIME_TO_LIVE];
+        self.header.has_address
+            && !self.is_broadcast()
+            && left != u8::MAX
+            && !left.is_power_of_two()
+    }
+
+    /// Whether the reply to this request will go to a port at which the link looks for DHCP.
+    pub fn is_from_a_client_port(&self) -> bool {
+        matches!(u16_at(self.datagram(), 0), CLIENT_PORT | BOOT_SERVER_PORT)
+    }
+
+    /// Whether this is a request of a kind that servers answer, sent to a port where they listen.
+    pub fn expects_reply(&self, options: &Options) -> bool {
+        !matches!(options.message_type, Some(OFFER | DECLINE | ACK | NAK | RELEASE))
+            && u16_at(self.datagram(), 2) != CLIENT_PORT
+    }
+
+    pub fn has_right_checksums(&self) -> bool {
+        let Layout { source, destination, transport, .. } = self.layout;
+        let pseudo_header =
+            checksum::pseudo_header(source, destination, protocol::UDP, self.udp_len);
+        let udp_total = checksum::add(pseudo_header, checksum::sum(self.datagram()));
+        checksum::sum(&self.buf[..transport]) == checksum::VALID
+            && (udp_total == checksum::VALID || u16_at(self.datagram(), UDP_CHECKSUM) == 0)
+    }
+
+    /// The flags, asking for a broadcast reply if the client has no address to be reached at.
+    pub fn reachable_flags(&self, options: &Options) -> u16 {
+        let is_answered = !matches!(options.message_type, Some(DECLINE | RELEASE));
+        let Header { fields, has_address, .. } = self.header;
+        fields.flags | if is_answered && !has_address { BROADCAST_FLAG } else { 0 }
     }
 
     pub fn options(&self) -> Result<Options, DropReason> {
@@ -87,7 +132,15 @@ impl<'a> Packet<'a> {
         let message = &mut datagram[UDP_HEADER_LEN..];
         let mut message_len = self.udp_len - UDP_HEADER_LEN;
         if let Some(id) = &edit.client_id {
-            message_len = options.replace_client_id(message, message_len, id.bytes())?;
+            let (old_len, safe_len) = (message_len, SAFE_LEN - transport - UDP_HEADER_LEN);
+            message_len = options.replace_client_id(message, old_len, id.bytes())?;
+            if !self.header.is_request && message_len > old_len.max(safe_len) {
+                // A client needs no echo of its identifier, but may have no room for a longer reply.
+                options.replace_client_id(message, message_len, &[])?;
+                message_len = old_len;
+            } else if old_len <= safe_len && message_len > safe_len {
+                message_len = options.overload(message, message_len, safe_len)?;
+            }
         }
         edit.fields.emit(message);
         if edit.broadcast {

@@ -1,20 +1,28 @@
 //! Each expected message is a recorded one, edited as RFC 4390 says.
 
+mod boot;
+mod sizes;
+mod table;
+
 use std::collections::HashSet;
 
-use ipoib_netstack::internal::translate::dhcp::{Arrival, Dhcp, Sender};
-use ipoib_netstack::{ClientId, DropReason, Guid, MacAddress};
+use ipoib_netstack::internal::translate::dhcp::{Arrival, Crossing, Dhcp, Rewritten, Sender};
+use ipoib_netstack::{ClientId, Counters, DropReason, Guid, MacAddress};
+use smoltcp::time::Instant;
 
 use crate::support::*;
 
-const PORT: Sender = Sender {
+const LINK: Crossing = Crossing {
     partition: 0,
-    mac: MAC,
-    is_first_station: true,
     guid: Guid::new(0x0002_c903_000b_6521),
+    now: Instant::ZERO,
+    is_replay: false,
 };
+const PORT: Sender = Sender { mac: MAC, is_first_station: true };
+/// From the FNV-1a of "dhcp", that GUID and that MAC, by Python.
+const XID_MASK: u32 = 0x7bb5_e6ae;
 const PEER: MacAddress = MacAddress::new([6, 0, 0, 0, 0, 9]);
-const BROADCAST: Arrival = Arrival { partition: 0, source: PEER, station: None };
+const BROADCAST: Arrival = Arrival { source: PEER, station: None };
 const DEFAULT_ID: &str = "ff 30e36201 0003 0020 0002c903000b6521";
 const NETWORKD_ID: &str = "ff 9ca46596 0002 0000ab11 dede0fabf5e9fca3";
 const LEASE: [u8; 4] = [10, 0, 0, 118];
@@ -52,6 +60,19 @@ impl Message {
 
     fn answering(&self, request: &Self) -> Self {
         self.with(32, request.xid())
+    }
+
+    /// With the xid that the port's own client has on the other side.
+    fn masked(&self) -> Self {
+        self.numbered(u32::from_be_bytes(self.xid().try_into().unwrap()) ^ XID_MASK)
+    }
+
+    fn numbered(&self, xid: u32) -> Self {
+        self.with(32, &xid.to_be_bytes())
+    }
+
+    fn ports(&self, from: u16, to: u16) -> Self {
+        self.with(20, [from, to].map(u16::to_be_bytes).as_flattened())
     }
 
     fn ciaddr(&self) -> Self {
@@ -104,39 +125,45 @@ impl Message {
     }
 }
 
-struct Driver(Dhcp);
+struct Driver {
+    dhcp: Dhcp,
+    link: Crossing,
+    counters: Counters,
+}
 
 impl Driver {
     fn new(style: ClientId) -> Self {
-        Self(Dhcp::new(4, style))
+        Self { dhcp: Dhcp::new(4, style), link: LINK, counters: Counters::default() }
     }
 
     fn try_send(
         &mut self,
         message: &Message,
         from: &Sender,
-    ) -> Result<(Message, bool), DropReason> {
-        let mut broadcast = false;
+    ) -> Result<(Message, Rewritten), DropReason> {
+        let Self { dhcp, link, counters } = self;
+        let mut rewritten = None;
         let out = in_slot(&message.0, |slot, len| {
-            let rewritten = self.0.to_infiniband(slot, len, from)?;
-            broadcast = rewritten.broadcast;
-            Ok(rewritten.len)
+            Ok(rewritten.insert(dhcp.to_infiniband(slot, len, (link, from), counters)?).len)
         })?;
-        Ok((Message(out), broadcast))
+        Ok((Message(out), rewritten.unwrap()))
     }
 
     /// Also gives whether it goes to the broadcast group.
     fn send(&mut self, message: &Message) -> (Message, bool) {
-        self.try_send(message, &PORT).unwrap()
+        let (out, rewritten) = self.try_send(message, &PORT).unwrap();
+        (out, rewritten.broadcast)
     }
 
     fn send_from_guest(&mut self, message: &Message, mac: MacAddress) -> Message {
-        let guest = Sender { mac, is_first_station: false, ..PORT };
+        let guest = Sender { mac, is_first_station: false };
         self.try_send(&message.ethernet(mac), &guest).unwrap().0
     }
 
     fn receive_at(&mut self, message: &Message, arrival: &Arrival) -> Message {
-        Message(in_slot(&message.0, |slot, len| self.0.to_ethernet(slot, len, arrival)).unwrap())
+        let Self { dhcp, link, counters } = self;
+        let convert = |slot: &mut [u8], len| dhcp.to_ethernet(slot, len, (link, arrival), counters);
+        Message(in_slot(&message.0, convert).unwrap())
     }
 
     fn receive(&mut self, message: &Message) -> Message {
@@ -146,6 +173,10 @@ impl Driver {
 
 fn driver() -> Driver {
     Driver::new(ClientId::default())
+}
+
+fn replay() -> Driver {
+    Driver { link: Crossing { is_replay: true, ..LINK }, ..driver() }
 }
 
 /// Has no option 61 and no broadcast flag.
@@ -164,7 +195,7 @@ fn guest(number: u8) -> MacAddress {
 #[test]
 fn an_ethernet_discover_takes_the_form_of_rfc_4390() {
     for request in [discover(), Message::recorded("udhcpc-discover")] {
-        let expected = request.infiniband().flag(true).id(&hex(DEFAULT_ID));
+        let expected = request.infiniband().masked().flag(true).id(&hex(DEFAULT_ID));
         assert_eq!(driver().send(&request), (expected, true));
     }
 }
@@ -172,7 +203,7 @@ fn an_ethernet_discover_takes_the_form_of_rfc_4390() {
 #[test]
 fn networkds_discover_comes_out_as_it_sends_it_on_linuxs_ipoib() {
     let linux = Message::recorded("networkd-discover");
-    assert_eq!(driver().send(&linux.ethernet(MAC).flag(false)), (linux, true));
+    assert_eq!(driver().send(&linux.ethernet(MAC).flag(false)), (linux.masked(), true));
 }
 
 #[test]
@@ -185,7 +216,7 @@ fn an_offer_in_any_form_reaches_its_client_as_its_own() {
                 [(32, ""), (32, "0002c90b6521"), (1, "0002c90b6521"), (32, "0002c903000b6521")]
             {
                 let reply = offer().answering(&sent).hardware(kind, &hex(address));
-                let expected = reply.ethernet(MAC).flag(flag);
+                let expected = reply.ethernet(MAC).answering(&discover()).flag(flag);
                 assert_eq!(driver.receive(&reply), expected);
                 let echoing = driver.receive(&reply.id(&sent.client_id()));
                 assert_sealed(&echoing.0);
@@ -199,14 +230,18 @@ fn an_offer_in_any_form_reaches_its_client_as_its_own() {
 fn a_renewal_has_no_broadcast_flag_and_its_unicast_reply_is_translated() {
     let mut driver = driver();
     let renewal = discover().with(270, &[3]).ciaddr().with(16, &[10, 0, 0, 1]);
-    let expected = (renewal.infiniband().id(&hex(DEFAULT_ID)), false);
+    let expected = (renewal.infiniband().masked().id(&hex(DEFAULT_ID)), false);
     assert_eq!(driver.send(&renewal.flag(true)), expected);
     assert_eq!(driver.send(&renewal), expected);
 
     let ack = Message::recorded("dnsmasq-ack").answering(&renewal).ciaddr().unicast().flag(false);
     let arrival = Arrival { station: Some(MAC), ..BROADCAST };
-    assert_eq!(driver.receive_at(&ack, &arrival), ack.ethernet(MAC));
-    assert_eq!(self::driver().receive_at(&ack, &arrival), ack.ethernet(MAC), "even if forgotten");
+    assert_eq!(driver.receive_at(&ack.masked(), &arrival), ack.ethernet(MAC));
+    assert_eq!(
+        self::driver().receive_at(&ack.masked(), &arrival),
+        ack.ethernet(MAC),
+        "even if forgotten"
+    );
 }
 
 #[test]
@@ -238,7 +273,7 @@ fn each_style_gives_its_documented_id() {
 fn guests_with_equal_xids_each_get_their_own_reply() {
     let mut driver = driver();
     let sent = [1, 2, 3].map(|number| driver.send_from_guest(&discover(), guest(number)));
-    assert_eq!(sent[0].xid(), discover().xid());
+    assert_eq!(sent.iter().map(Message::xid).collect::<HashSet<_>>().len(), 3);
     assert_eq!(sent.iter().map(Message::client_id).collect::<HashSet<_>>().len(), 3);
     for (number, request) in (1..).zip(&sent) {
         assert_eq!(&driver.send_from_guest(&discover(), guest(number)), request, "retransmitted");
@@ -258,13 +293,14 @@ fn clients_that_share_a_mac_keep_separate_ids() {
 fn replies_for_others_are_converted_but_not_to_our_clients_mac() {
     let mut driver = driver();
     let (sent, _) = driver.send(&discover());
-    let other_partition = Arrival { partition: 1, ..BROADCAST };
-    for (reply, arrival) in [
-        (offer(), BROADCAST),
-        (offer().answering(&sent).id(&hex(NETWORKD_ID)), BROADCAST),
-        (offer().answering(&sent), other_partition),
+    for (reply, partition) in [
+        (offer(), 0),
+        (offer().answering(&discover()), 0),
+        (offer().answering(&sent).id(&hex(NETWORKD_ID)), 0),
+        (offer().answering(&sent), 1),
     ] {
-        let out = driver.receive_at(&reply, &arrival);
+        driver.link.partition = partition;
+        let out = driver.receive(&reply);
         assert!(out.chaddr() != MAC && out.chaddr().is_unicast());
         assert_eq!(out, reply.ethernet(out.chaddr()));
     }
@@ -280,7 +316,8 @@ fn only_our_own_clients_push_a_transaction_out_and_the_oldest_first() {
     for number in 100..200 {
         driver.receive(&numbered(Message::recorded("networkd-discover"), number));
     }
-    let known = [0, 1, 4].map(|number| driver.receive(&numbered(offer(), number)).chaddr() == MAC);
+    let known =
+        [0, 1, 4].map(|number| driver.receive(&numbered(offer(), number).masked()).chaddr() == MAC);
     assert_eq!(known, [false, true, true]);
 }
 
@@ -343,7 +380,7 @@ fn a_relay_on_our_side_talks_to_its_server_unchanged_and_to_its_client_in_ipoib_
 
 #[test]
 fn both_halves_of_a_captured_exchange_agree_in_either_direction() {
-    let mut driver = driver();
+    let mut driver = replay();
     let request = Message::recorded("udhcpc-discover");
     driver.send(&request);
     let reply = offer().answering(&request);
@@ -356,7 +393,9 @@ fn both_halves_of_a_captured_exchange_agree_in_either_direction() {
 
 #[test]
 fn a_reply_whose_request_is_missing_still_takes_ipoib_form() {
-    assert_eq!(driver().send(&offer().ethernet(MAC).flag(false).unicast()), (offer(), true));
+    assert_eq!(replay().send(&offer().ethernet(MAC).flag(false).unicast()), (offer(), true));
+    let stand_in = driver().receive(&Message::recorded("networkd-discover")).chaddr();
+    assert_eq!(driver().send(&offer().ethernet(stand_in).flag(false).unicast()), (offer(), true));
 }
 
 #[test]
@@ -371,7 +410,7 @@ fn an_id_split_over_overloaded_fields_is_read_whole_and_removed_everywhere() {
         .with(136, &hex("0c01 68 ff"))
         .with(72, &[0xff]);
     let (sent, _) = driver.send(&request);
-    assert_eq!(sent, expected.infiniband().flag(true));
+    assert_eq!(sent, expected.infiniband().masked().flag(true));
     let reply = offer().answering(&sent).options("350102 3d04 200002c9 3d05 03000b6521 ff");
     assert_eq!(driver.receive(&reply).client_id(), b"\0abc");
 }
@@ -383,7 +422,7 @@ fn an_id_goes_before_the_relay_agent_option_and_a_missing_end_is_supplied() {
         ("350101 0000", "350101 3d09 200002c903000b6521 ff"),
     ] {
         let (sent, _) = Driver::new(ClientId::Guid).send(&discover().options(options));
-        assert_eq!(sent, discover().options(expected).infiniband().flag(true));
+        assert_eq!(sent, discover().options(expected).infiniband().masked().flag(true));
     }
 }
 
@@ -393,7 +432,7 @@ fn an_id_too_long_to_remember_is_not_echoed() {
     let (sent, _) = driver.send(&discover().id(&[b'x'; 200]));
     let reply = offer().answering(&sent);
     let out = driver.receive(&reply.id(&sent.client_id()));
-    assert_eq!(out.trimmed(), reply.ethernet(MAC).flag(false).trimmed());
+    assert_eq!(out.trimmed(), reply.ethernet(MAC).masked().flag(false).trimmed());
 }
 
 #[test]
@@ -425,5 +464,7 @@ fn malformed_messages_are_refused() {
     }
     let Message(mut no_room) = discover().trimmed();
     let len = no_room.len();
-    assert_eq!(driver().0.to_infiniband(&mut no_room, len, &PORT), Err(DropReason::TooBig));
+    let Driver { mut dhcp, mut counters, .. } = driver();
+    let result = dhcp.to_infiniband(&mut no_room, len, (&LINK, &PORT), &mut counters);
+    assert_eq!(result, Err(DropReason::TooBig));
 }

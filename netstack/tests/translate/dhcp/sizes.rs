@@ -1,0 +1,118 @@
+//! A longer identifier, and the 576 bytes that every server and client must take (RFC 2131 §2).
+
+use std::collections::BTreeMap;
+
+use super::*;
+
+const FILE: usize = 136;
+const SNAME: usize = 72;
+
+/// A DISCOVER whose other options have these codes and lengths.
+fn request(options: &[(u8, u8)]) -> Message {
+    let option =
+        |&(code, len): &(u8, u8)| format!("{code:02x} {len:02x} {}", "ab".repeat(len.into()));
+    let options: Vec<_> = options.iter().map(option).collect();
+    discover().options(&format!("350101 {} ff", options.join(" ")))
+}
+
+/// Each option's value, with its parts joined as RFC 3396 says.
+fn values(Message(packet): &Message) -> BTreeMap<u8, Vec<u8>> {
+    let mut values = BTreeMap::<_, Vec<u8>>::new();
+    for (bit, start, end) in [(0, Message::OPTIONS, packet.len()), (1, FILE, 264), (2, SNAME, FILE)]
+    {
+        if values.get(&52).map_or(0, |value| value[0]) & bit != bit {
+            continue;
+        }
+        let mut rest = &packet[start..end];
+        while rest[0] != 255 {
+            let len = if rest[0] == 0 { 1 } else { 2 + usize::from(rest[1]) };
+            if rest[0] != 0 {
+                values.entry(rest[0]).or_default().extend(&rest[2..len]);
+            }
+            rest = &rest[len..];
+        }
+    }
+    values
+}
+
+/// Sends it, and checks that only the identifier is new. Also returns the value of option 52.
+#[track_caller]
+fn sent(request: &Message) -> (Message, Option<u8>) {
+    let (out, _) = driver().send(request);
+    assert_sealed(&out.0);
+    let (mut before, mut after) = (values(request), values(&out));
+    before.remove(&52);
+    let overload = after.remove(&52).map(|value| value[0]);
+    assert_eq!(after.remove(&61), Some(hex(DEFAULT_ID)));
+    assert_eq!(before, after);
+    (out, overload)
+}
+
+#[test]
+fn padding_makes_room_wherever_it_lies() {
+    let padding = "00".repeat(304);
+    for options in [
+        format!("350101 ff {padding}"),
+        format!("350101 {padding} ff"),
+        format!("{padding} 350101 ff"),
+    ] {
+        let (out, overload) = sent(&discover().options(&options));
+        assert_eq!((out.0.len(), overload), (576, None));
+    }
+}
+
+#[test]
+fn a_full_request_moves_other_options_into_an_empty_field() {
+    for last in 0..=34 {
+        let full = request(&[(60, 32), (43, 226), (50, 4), (55, last)]);
+        let (out, overload) = sent(&full);
+        assert_eq!(out.0.len(), (full.0.len() + 19).min(576));
+        assert_eq!(overload, (full.0.len() + 19 > 576).then_some(1));
+        assert_eq!(out.client_id(), hex(DEFAULT_ID), "where every server looks");
+    }
+}
+
+#[test]
+fn a_field_with_a_name_is_left_alone_and_one_with_options_is_added_to() {
+    let full = request(&[(60, 32), (43, 226), (55, 40)]);
+    let (out, overload) = sent(&full.with(FILE, b"pxelinux.0"));
+    assert_eq!(
+        (out.0.len(), overload, &out.0[FILE..FILE + 11]),
+        (576, Some(2), &b"pxelinux.0\0"[..])
+    );
+
+    let overloaded = request(&[(52, 1), (60, 32), (43, 226), (55, 37)]).with(273, &[1]);
+    let (out, overload) = sent(&overloaded.with(FILE, &hex("0c01 68 ff")));
+    assert_eq!((out.0.len(), overload), (576, Some(1)));
+}
+
+#[test]
+fn the_identifier_moves_only_if_nothing_else_can_and_split_options_never_do() {
+    for options in [&[(43, 150), (77, 147)][..], &[(43, 30), (43, 235), (43, 30)]] {
+        let (out, overload) = sent(&request(options));
+        assert_eq!((out.0.len(), overload, out.0[FILE]), (576, Some(1), 61));
+    }
+}
+
+#[test]
+fn a_request_grows_past_576_bytes_if_there_is_no_other_way_or_it_was_longer_already() {
+    let named = request(&[(60, 32), (43, 226), (55, 40)]).with(FILE, b"a").with(SNAME, b"b");
+    for request in [named, request(&[(60, 32), (43, 255), (55, 40)])] {
+        let (out, overload) = sent(&request);
+        assert_eq!((out.0.len(), overload), (request.0.len() + 19, None));
+    }
+}
+
+#[test]
+fn a_reply_loses_the_echo_that_would_push_it_past_576_bytes() {
+    let mut driver = driver();
+    let own = [b'x'; 39];
+    let (sent, _) = driver.send(&discover().id(&own));
+    for (last, echo) in [(4, Some(own.to_vec())), (5, None)] {
+        let reply = request(&[(43, 255), (60, last)]).with(28, &[2]).with(270, &[2]).ports(67, 68);
+        let out = driver.receive(&reply.infiniband().answering(&sent).id(&sent.client_id()));
+        assert_sealed(&out.0);
+        assert!(out.0.len() <= 576);
+        assert_eq!(values(&out).remove(&61), echo);
+    }
+}
