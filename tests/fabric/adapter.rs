@@ -206,3 +206,21 @@ fn ten_thousand_queues_get_their_hints_or_a_free_number() {
     assert!(open(100) >= 10_100);
     assert!(![0, 1, 0xff_ffff].contains(&open(0xff_ffff)));
 }
+
+#[test]
+fn a_packet_without_a_posted_receive_waits_unless_the_adapter_overruns() {
+    for overruns in [false, true] {
+        let mut config = PortConfig::default();
+        config.faults.overruns = overruns;
+        let fabric = Fabric::new(1);
+        let (mut harness, id) = harness(fabric.add_port(config));
+        let route = harness.loopback().unwrap();
+        harness.send_and_wait(&route, b"early").unwrap();
+        harness.poll().unwrap();
+        harness.fill_receives().unwrap();
+        harness.send_and_wait(&route, b"late").unwrap();
+        let first = harness.next_arrived().unwrap().unwrap().payload;
+        assert_eq!(first, if overruns { &b"late"[..] } else { b"early" });
+        assert_eq!(fabric.counters(id).drop_no_recv, u64::from(overruns));
+    }
+}

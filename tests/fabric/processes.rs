@@ -9,13 +9,16 @@ use std::{env, io, thread};
 use ipoib::PoolMemory;
 use ipoib::soft::{Random, SharedPort};
 use ipoib_netstack::adapter::Path as FabricPath;
-use ipoib_netstack::internal::harness::Endpoints;
+use ipoib_netstack::internal::harness::{Endpoints, SLOTS};
 use ipoib_netstack::{Gid, Guid, Qpn};
-use rustix::process::{Pid, Signal, Uid, geteuid, kill_process};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, Uid, WaitOptions, geteuid, getrlimit, kill_process, prlimit,
+    waitpid,
+};
 
 use crate::shared::{SharedHarness, arm, is_readable_within, node, route};
 
-const DIRECTORY: &str = "IPOIB_TEST_ECHO_DIR";
+const DIRECTORY: &str = "IPOIB_SOFT_DIR";
 const GUID: &str = "IPOIB_TEST_ECHO_GUID";
 const USER: &str = "IPOIB_TEST_ECHO_USER";
 const LIMIT: Duration = Duration::from_secs(60);
@@ -28,8 +31,9 @@ fn open(directory: &Path, guid: Option<Guid>) -> (SharedHarness, Qpn) {
 #[test]
 #[ignore = "the child process of the other tests here"]
 fn echo() {
-    let Some(directory) = env::var_os(DIRECTORY) else { return };
-    let (mut harness, queue) = open(directory.as_ref(), env::var(GUID).unwrap().parse().ok());
+    let Ok(guid) = env::var(GUID) else { return };
+    let (mut harness, queue) =
+        node(SharedPort::open("test", guid.parse().ok(), &PoolMemory::Heap).unwrap());
     if let Ok(user) = env::var(USER) {
         rustix::thread::set_thread_uid(Uid::from_raw(user.parse().unwrap())).unwrap();
     }
@@ -38,7 +42,7 @@ fn echo() {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         std::process::exit(0);
     });
-    let mut back = None;
+    let (mut back, mut was_short) = (None, false);
     loop {
         while let Some(datagram) = harness.arrived.pop_front() {
             let datagram = datagram.unwrap();
@@ -50,7 +54,13 @@ fn echo() {
             harness.send_and_wait(&route, &datagram.payload).unwrap();
         }
         harness.fill_receives().unwrap();
-        if arm(&mut harness) == 0 {
+        let completions = arm(&mut harness);
+        if harness.adapter().counters().peers_delayed > 0
+            && !std::mem::replace(&mut was_short, true)
+        {
+            println!("short");
+        }
+        if completions == 0 {
             // Far longer than the test waits, so that a lost wake-up fails it.
             is_readable_within(&harness, 1_000_000);
         }
@@ -193,6 +203,54 @@ fn a_killed_process_harms_nobody_and_frees_its_guid() {
     let is_socket =
         |entry: &std::fs::DirEntry| entry.path().extension().is_some_and(|end| end == "port");
     assert_eq!(entries.map(Result::unwrap).filter(is_socket).count(), 3, "stale sockets pile up");
+}
+
+#[test]
+fn a_process_that_ran_out_of_descriptors_takes_the_newcomer_once_it_has_some() {
+    // With none it cannot accept the call, and with one it cannot take the rings' file.
+    for spare in [0, 1] {
+        let directory = tempfile::tempdir().unwrap();
+        let mut earlier = open(directory.path(), None);
+        let mut echo = Echo::start(&mut earlier, directory.path(), 1, &[]);
+        let pid = Pid::from_child(&echo.process);
+        let is_free =
+            |number: &u64| std::fs::read_link(format!("/proc/{pid}/fd/{number}")).is_err();
+        let current = (0..).filter(is_free).nth(spare);
+        let usual = getrlimit(Resource::Nofile);
+        prlimit(Some(pid), Resource::Nofile, Rlimit { current, ..usual }).unwrap();
+
+        let mut later = open(directory.path(), None);
+        let to_echo =
+            route(&mut later, Gid::link_local(Guid::new(1)), echo.route.remote_qpn).unwrap();
+        later.0.send_and_wait(&to_echo, b"waited").unwrap();
+        let mut lines = BufReader::new(echo.process.stdout.as_mut().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "short");
+        prlimit(Some(pid), Resource::Nofile, usual).unwrap();
+        later.0.expect(b"waited").unwrap();
+    }
+}
+
+#[test]
+fn an_adapter_that_overruns_keeps_only_what_it_has_receives_for() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut us = open(directory.path(), None);
+    let echo = Echo::start(&mut us, directory.path(), 1, &["IPOIB_SOFT_FAULT=overruns"]);
+    echo.signal(Signal::STOP);
+    waitpid(Some(Pid::from_child(&echo.process)), WaitOptions::UNTRACED).unwrap();
+    for number in 0..3 * SLOTS {
+        us.0.send_and_wait(&echo.route, &number.to_be_bytes()).unwrap();
+    }
+    echo.signal(Signal::CONT);
+    for number in 0..SLOTS {
+        us.0.expect(&number.to_be_bytes()).unwrap();
+        us.0.fill_receives().unwrap();
+    }
+    // This too is lost until the receives have been posted again.
+    let start = Instant::now();
+    while us.0.arrived.is_empty() && start.elapsed() < LIMIT {
+        us.0.send_and_wait(&echo.route, b"later").unwrap();
+    }
+    assert_eq!(us.0.next_arrived().unwrap().unwrap().payload, b"later");
 }
 
 /// Says why a test cannot run, which in CI is a failure.

@@ -290,6 +290,28 @@ fn a_sleeping_sender_gives_up_on_a_stalled_peer_until_it_reads_again() {
 }
 
 #[test]
+fn a_peer_that_keeps_reading_but_slowly_loses_packets_and_holds_nobody_up() {
+    let directory = tempdir().unwrap();
+    let [mut sender, mut slow, mut quick] = nodes(&directory);
+    let (to_slow, to_quick) = (route_to(&mut sender, &slow), route_to(&mut sender, &quick));
+    fill_ring(&mut sender.0, &to_slow);
+    // Every round makes room, so the ring never stays full for long.
+    let dropped = (0..2000).find(|_| {
+        slow.0.next_arrived().unwrap().unwrap();
+        slow.0.fill_receives().unwrap();
+        while sender.0.post(&to_slow, &[vec![0; 2048]]).unwrap() > 0 {}
+        pause_and(sender.0.poll().unwrap());
+        pause_and(sender.0.poll().unwrap());
+        sender.0.adapter().counters().drop_peer_stalled > 0
+    });
+    assert!(dropped.is_some());
+    sender.0.sent.clear();
+    sender.0.send(&to_quick, b"at once").unwrap();
+    assert_eq!(sender.0.poll().unwrap(), 1);
+    quick.0.expect(b"at once").unwrap();
+}
+
+#[test]
 fn what_a_port_sent_before_it_closed_still_arrives() {
     let directory = tempdir().unwrap();
     let [mut a, mut b] = nodes(&directory);

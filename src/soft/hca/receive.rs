@@ -23,7 +23,7 @@ impl Hca {
     }
 
     /// Takes a packet of `len` bytes, which `copy` writes to a slice of that length. Returns false,
-    /// having done nothing, if the packet is wanted but no receive is posted.
+    /// having done nothing, if the packet is wanted and must wait for a posted receive.
     #[inline(always)]
     pub fn deliver(
         &mut self,
@@ -64,7 +64,7 @@ impl Hca {
             self.counters.drop_not_attached += 1;
             return true;
         };
-        if self.receives.is_empty() {
+        if self.receives.is_empty() && !self.faults.overruns {
             return false;
         }
         for member in 0..members {
@@ -96,7 +96,10 @@ impl Hca {
         } else if queue.config.qkey != envelope.qkey {
             self.counters.qkey_violations += 1;
         } else {
-            let Some(ReceiveRequest { id, buffer, .. }) = self.receives.pop() else { return false };
+            let Some(ReceiveRequest { id, buffer, .. }) = self.receives.pop() else {
+                self.counters.drop_no_recv += u64::from(self.faults.overruns);
+                return self.faults.overruns;
+            };
             let completion = match self.write(&buffer, envelope, len, copy) {
                 Ok(()) => {
                     let Envelope { source_lid, source_qpn, grh, .. } = envelope;
