@@ -6,8 +6,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
-use ipoib_netstack::internal::{Detached, LinkExt};
+use ipoib_netstack::internal::{Detached, HostFacts, LinkExt};
 use ipoib_netstack::{
     Config, Counters, DownReason, DropReason, Error, ErrorKind, Link, LinkState, MacAddress,
 };
@@ -17,6 +18,7 @@ use rustix::io::Errno;
 use crate::port::{DeviceName, Port, PortOptions};
 
 const REOPEN_INTERVAL: Duration = Duration::from_secs(1);
+const LEAVE_LIMIT: Duration = Duration::from_millis(400);
 /// The descriptors of one sleep, the runtime's own included.
 const MOST_WATCHED: usize = 3;
 
@@ -31,12 +33,13 @@ pub struct Runtime {
     reopens: u64,
     device: DeviceName,
     options: PortOptions,
-    mac: MacAddress,
     addresses: BTreeSet<IpAddr>,
     /// The addresses that the link has. They lag behind while the adapter is away.
     applied: BTreeSet<IpAddr>,
     max_addresses: usize,
     is_router: bool,
+    leaves_groups: bool,
+    has_left: bool,
     started: Instant,
     /// Holds the present port's descriptor, so that the caller's stays the same.
     epoll: OwnedFd,
@@ -61,14 +64,14 @@ impl Runtime {
         if config.seed == 0 {
             config.seed = RandomState::new().hash_one(());
         }
-        let (started, max_addresses) = (Instant::now(), config.max_addresses);
+        let started = Instant::now();
+        let (max_addresses, leaves_groups) = (config.max_addresses, config.leave_groups);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(no_descriptor)?;
         watch(&epoll, &port)?;
         let link = Link::new(port, config, smoltcp::time::Instant::ZERO)?;
         Ok(Self {
             // If the name was `auto`, the choice is not made again.
             device: link.adapter().name().clone(),
-            mac: link.mac(),
             link: Some(link),
             away: None,
             reopens: 0,
@@ -77,6 +80,8 @@ impl Runtime {
             applied: BTreeSet::new(),
             max_addresses,
             is_router: false,
+            leaves_groups,
+            has_left: false,
             started,
             epoll,
         })
@@ -236,9 +241,9 @@ impl Runtime {
         &self.device
     }
 
-    /// The link's own Ethernet address, which never changes.
+    /// The link's own Ethernet address.
     pub fn mac(&self) -> MacAddress {
-        self.mac
+        self.either(Link::mac, |away| away.link.mac())
     }
 
     /// The untagged partition's IP MTU.
@@ -258,10 +263,38 @@ impl Runtime {
         self.update_link();
     }
 
+    /// Passes on what the kernel knows about the Ethernet side.
+    pub fn follow_host(&mut self, facts: &HostFacts) {
+        self.link.iter_mut().for_each(|link| link.follow_host(facts));
+        self.away.iter_mut().for_each(|away| away.link.follow_host(facts));
+    }
+
+    /// Sets [`Config::leave_groups`], which also decides what [`Runtime::leave_groups`] leaves.
+    pub fn set_leaves_groups(&mut self, leaves: bool) {
+        self.leaves_groups = leaves;
+        self.update_link();
+    }
+
+    /// Ends the port's memberships, as dropping the runtime does, and waits briefly for the answers.
+    /// The subnet administrator would otherwise keep them until the port goes down.
+    pub fn leave_groups(&mut self) {
+        let is_first = !mem::replace(&mut self.has_left, true);
+        let Some(link) = self.link.as_mut().filter(|_| is_first) else { return };
+        link.leave_groups(self.leaves_groups);
+        // What cannot be left now stays, as it does after a crash.
+        let _ = self.run_until([], LEAVE_LIMIT, |runtime| {
+            let Some(link) = runtime.link_mut() else { return Ok::<_, Error>(true) };
+            while link.receive(|_| ()).is_some() {}
+            let has_failed = matches!(link.state(), LinkState::Failed(_));
+            Ok(!link.is_leaving() || link.sa_is_silent() || has_failed)
+        });
+    }
+
     /// Tells the link, if it is there, what has changed.
     fn update_link(&mut self) {
         let Some(link) = &mut self.link else { return };
         link.set_router(self.is_router);
+        link.set_leaves_groups(self.leaves_groups);
         self.applied.difference(&self.addresses).for_each(|&old| link.remove_address(old));
         self.addresses.difference(&self.applied).for_each(|&new| link.add_address(new));
         self.applied.clone_from(&self.addresses);
@@ -276,6 +309,14 @@ impl Runtime {
         match &self.link {
             Some(link) => attached(link),
             None => away(self.away.as_ref().expect("a link is attached or away")),
+        }
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            self.leave_groups();
         }
     }
 }

@@ -1,8 +1,11 @@
 //! The one thread that carries traffic between a TAP and a link.
 
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use ipoib_netstack::adapter::PortState;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
 use ipoib_netstack::{DownReason, ErrorKind, Link, LinkState};
@@ -11,8 +14,9 @@ use rustix::event::{PollFd, PollFlags};
 use super::capture::Capture;
 use super::control::mailbox::{Command, Mailbox};
 use super::control::snapshot::{LinkSnapshot, Snapshot};
-use super::frontend::{self, Pump, Tap};
-use super::host::{HostInterface, HostView, InterfaceName};
+use super::frontend::{self, Appearance, Pump, Tap};
+use super::host::{HostInterface, HostView};
+use super::monitor::Monitor;
 use super::process::systemd::Supervisor;
 use super::settings::Settings;
 use crate::runtime::Runtime;
@@ -23,48 +27,50 @@ const JOIN_LIMIT: Duration = Duration::from_secs(3);
 const PERMISSION_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct EventLoop {
-    name: InterfaceName,
     /// Declared first, so that at exit the interface is removed before the slow closing of the port.
     pump: Pump,
     runtime: Runtime,
     mailbox: &'static Mailbox,
     supervisor: Supervisor,
     busy_poll: Duration,
-    host: HostView,
-    /// The MTU that the interface was last given, or should have been.
-    mtu: usize,
+    monitor: Monitor,
+    host: Arc<HostView>,
+    /// Those of `--address`, which are announced without asking the host.
+    given_addresses: Vec<IpAddr>,
+    /// What the interface was last given, or should have been.
+    appearance: Appearance,
     is_mtu_fixed: bool,
-    /// The state that the carrier and the supervisor last followed, and since when.
+    /// The link's state as the supervisor last heard it, and since when.
     followed: Option<LinkState>,
     followed_at: Instant,
     capture: Option<Capture>,
 }
 
 impl EventLoop {
-    /// Opens the port, and creates the interface with no carrier.
+    /// Creates the interface, with no carrier.
     pub fn open(
         settings: &Settings,
+        mut runtime: Runtime,
         mailbox: &'static Mailbox,
         supervisor: Supervisor,
     ) -> anyhow::Result<Self> {
-        let name = settings.name();
-        frontend::check_host(settings)?;
-        let device = settings.device.clone().unwrap_or_default();
-        let mut runtime = Runtime::open(&device, settings.port_options(), settings.link_config())?;
+        let name = settings.name().to_string();
         let (mac, mtu) = (runtime.mac(), settings.mtu.unwrap_or(runtime.mtu()));
         let tap = Tap::create(settings, mac, mtu)?;
-        runtime.set_addresses(settings.address.iter().map(|cidr| cidr.addr()));
+        let given_addresses: Vec<_> = settings.address.iter().map(|cidr| cidr.addr()).collect();
+        runtime.set_addresses(given_addresses.iter().copied());
         runtime.set_router(tap.interface().forwards_ipv6());
         log::info!("{name}: on {} as {mac}", runtime.device());
         Ok(Self {
-            name,
+            monitor: Monitor::new(tap.controls(mtu)),
             pump: Pump::new(tap),
             runtime,
             mailbox,
             supervisor,
             busy_poll: settings.busy_poll.unwrap_or_default(),
-            host: HostView::default(),
-            mtu,
+            host: Arc::new(HostView { name, mtu, ..HostView::default() }),
+            given_addresses,
+            appearance: Appearance { mtu, megabits: None, has_carrier: false },
             is_mtu_fixed: settings.mtu.is_some(),
             followed: None,
             followed_at: Instant::now(),
@@ -85,8 +91,8 @@ impl EventLoop {
         self.capture = Some(capture);
     }
 
-    /// Waits briefly until each partition is up or has a reason not to be, and sets the MTU. The
-    /// carrier stays off.
+    /// Waits briefly until each partition is up or has a reason not to be, and sets the MTU and
+    /// the speed. The carrier stays off.
     pub fn wait_for_joins(&mut self) -> anyhow::Result<()> {
         let mailbox = self.mailbox;
         self.runtime.run_until([PollFd::new(mailbox, PollFlags::IN)], JOIN_LIMIT, |runtime| {
@@ -101,8 +107,18 @@ impl EventLoop {
             }
             anyhow::Ok(!is_under_way || mailbox.is_stopping())
         })?;
-        self.follow_mtu();
-        self.pump.tap().commit().with_context(|| format!("cannot make {} persistent", self.name))
+        self.appearance = Appearance { has_carrier: false, ..self.next_appearance() };
+        self.monitor.show(self.appearance);
+        let name = &self.host.name;
+        self.pump.tap().commit().with_context(|| format!("cannot make {name} persistent"))
+    }
+
+    /// Sets the carrier and reads the host's side. From then on another thread does both.
+    pub fn start_monitor(&mut self) {
+        self.update_appearance();
+        if let Some(host) = self.monitor.start(self.host.clone(), self.mailbox) {
+            self.follow_host(host);
+        }
     }
 
     /// Returns when asked to stop, or with a failure that waiting cannot mend.
@@ -134,10 +150,16 @@ impl EventLoop {
             }
         }
         self.supervisor.notify("STOPPING", "1");
+        Ok(())
+    }
+
+    /// Leaves the groups, and ends the capture.
+    pub fn finish(&mut self) {
+        self.runtime.leave_groups();
         if let Some(capture) = self.capture.take() {
             capture.finish();
         }
-        Ok(())
+        log::info!("{}: stopped", self.host.name);
     }
 
     /// Sleeps until there is work, unless there is some already, and for at most `retry`.
@@ -163,16 +185,15 @@ impl EventLoop {
         Ok(())
     }
 
-    /// Makes the MTU, the carrier and the supervisor's status agree with the link.
+    /// Makes the interface and the supervisor's status agree with the link.
     fn follow_link(&mut self) -> anyhow::Result<()> {
-        self.follow_mtu();
-        let state = self.runtime.state();
-        if self.followed.as_ref() != Some(state) {
-            self.pump.tap().set_carrier(state.is_up()).map_err(|_| frontend::deleted())?;
-            self.supervisor.notify("STATUS", &format!("{} is {state}", self.name));
-            (self.followed, self.followed_at) = (Some(state.clone()), Instant::now());
+        self.update_appearance();
+        if self.followed.as_ref() != Some(self.runtime.state()) {
+            (self.followed, self.followed_at) =
+                (Some(self.runtime.state().clone()), Instant::now());
+            self.tell_supervisor();
         }
-        match state {
+        match self.runtime.state() {
             LinkState::Failed(error) => Err(error.clone().into()),
             // After `--user`, only a new start as root can open the device, and systemd makes one.
             LinkState::Down(DownReason::Adapter(error))
@@ -187,29 +208,45 @@ impl EventLoop {
         }
     }
 
-    /// A VLAN device cannot exceed its parent's MTU, so the interface takes the largest of any
-    /// partition. The link tells senders of a smaller one with ICMP.
-    fn follow_mtu(&mut self) {
-        let Some(link) = self.runtime.link().filter(|_| !self.is_mtu_fixed) else { return };
-        let groups = link.partitions().filter_map(|partition| partition.broadcast);
-        let Some(largest) = groups.map(|group| group.mtu.bytes() - ENCAPSULATION_LEN).max() else {
+    fn tell_supervisor(&mut self) {
+        let (HostView { name, obstacle, .. }, Some(state)) = (&*self.host, &self.followed) else {
             return;
         };
+        let status = match obstacle.as_ref().filter(|_| state.is_up()) {
+            Some(obstacle) => format!("{name} is down: {obstacle}"),
+            None => format!("{name} is {state}"),
+        };
+        self.supervisor.notify("STATUS", &status);
+    }
+
+    fn update_appearance(&mut self) {
+        let appearance = self.next_appearance();
+        if appearance != self.appearance {
+            self.appearance = appearance;
+            self.monitor.show(appearance);
+        }
+    }
+
+    fn next_appearance(&self) -> Appearance {
+        // A port with no physical link reports a rate that it will not have.
+        let port = self.runtime.link().map(Link::port).filter(|it| it.state != PortState::Down);
+        Appearance {
+            mtu: self.next_mtu().unwrap_or(self.appearance.mtu),
+            megabits: port.map_or(self.appearance.megabits, |port| port.rate.megabits()),
+            has_carrier: self.runtime.state().is_up(),
+        }
+    }
+
+    /// A VLAN device cannot exceed its parent's MTU, so the interface takes the largest of any
+    /// partition. The link tells senders of a smaller one with ICMP.
+    fn next_mtu(&self) -> Option<usize> {
+        let link = self.runtime.link().filter(|_| !self.is_mtu_fixed)?;
+        let groups = link.partitions().filter_map(|partition| partition.broadcast);
+        let largest = groups.map(|group| group.mtu.bytes() - ENCAPSULATION_LEN).max()?;
         // Shrinking would shrink the VLAN devices too, for good, so a partition that is merely down
         // does not cause it.
         let all_joined = || link.partitions().all(|partition| partition.broadcast.is_some());
-        if largest == self.mtu || largest < self.mtu && !all_joined() {
-            return;
-        }
-        self.mtu = largest;
-        let name = &self.name;
-        match self.interface().set_mtu(largest) {
-            Ok(()) => log::debug!("{name}: MTU {largest}"),
-            Err(error) => log::warn!(
-                "{name}: cannot change the MTU to {largest}: {error}; traffic still passes, but run \
-                 `ip link set {name} mtu {largest}`, and next time give --mtu {largest}"
-            ),
-        }
+        (largest >= self.appearance.mtu || all_joined()).then_some(largest)
     }
 
     fn run_commands(&mut self) {
@@ -218,30 +255,31 @@ impl EventLoop {
                 // It fails only if the client has stopped waiting.
                 Command::Snapshot(answer) => drop(answer.try_send(self.snapshot())),
                 Command::HostChanged(host) => self.follow_host(host),
+                Command::PortIsShared(is_shared) => self.runtime.set_leaves_groups(!is_shared),
             }
         }
     }
 
-    pub fn follow_host(&mut self, host: HostView) {
-        // If the host uses another MAC, as behind a bridge, its addresses are not the link's own.
-        // The link then learns them from traffic, as it does a guest's.
-        let is_ours = host.mac == Some(self.runtime.mac());
-        let usable = host.addresses.iter().filter(|assigned| is_ours && !assigned.is_tentative);
+    fn follow_host(&mut self, host: Arc<HostView>) {
+        let is_assigned = |address: &IpAddr| host.facts.addresses.contains(address);
         self.runtime.set_router(host.forwards_ipv6);
-        self.runtime.set_addresses(usable.map(|assigned| assigned.cidr.addr()));
-        if let Some(link) = self.runtime.link_mut()
-            && host.mac != self.host.mac
-            && !is_ours
-        {
+        self.runtime.set_addresses(self.given_addresses.iter().copied().filter(is_assigned));
+        self.runtime.follow_host(&host.facts);
+        let old = std::mem::replace(&mut self.host, host);
+        if (&old.name, &old.obstacle) != (&self.host.name, &self.host.obstacle) {
+            self.tell_supervisor();
+        }
+        // Guests may have joined groups while their reports could not reach us.
+        let is_reconnected = old.master != self.host.master
+            || old.obstacle.is_some() && self.host.obstacle.is_none();
+        if let Some(link) = self.runtime.link_mut().filter(|_| is_reconnected) {
             link.query_listeners();
         }
-        self.host = host;
     }
 
     fn snapshot(&self) -> Snapshot {
         Snapshot {
-            interface: self.name.to_string(),
-            device: self.runtime.device().to_string(),
+            device: self.runtime.device().clone(),
             state: self.runtime.state().clone(),
             mac: self.runtime.mac(),
             offload: self.pump.tap().merging().is_some(),

@@ -5,16 +5,15 @@ pub mod control;
 pub mod event_loop;
 mod frontend;
 pub mod host;
+mod monitor;
+mod port;
 pub mod process;
 pub mod settings;
 
-use anyhow::Context;
-
 use self::capture::PendingCapture;
-use self::control::mailbox::{Command, Mailbox};
+use self::control::mailbox::Mailbox;
 use self::control::{endpoint, metrics};
 use self::event_loop::EventLoop;
-use self::host::Monitor;
 use self::process::stderr;
 use self::process::systemd::Supervisor;
 use self::process::threads::spawn;
@@ -26,21 +25,19 @@ use self::settings::Settings;
 pub fn run(settings: &Settings, mailbox: &'static Mailbox) -> anyhow::Result<()> {
     stderr::stop_waiting();
     let account = settings.user.as_deref().map(Account::find).transpose()?;
-    let mut driver = EventLoop::open(settings, mailbox, Supervisor::from_environment())?;
+    let mut supervisor = Supervisor::from_environment();
+    frontend::check_host(settings)?;
+    let Some(runtime) = port::open(settings, mailbox, &mut supervisor)? else { return Ok(()) };
+    let mut driver = EventLoop::open(settings, runtime, mailbox, supervisor)?;
     let metrics = settings.metrics.map(metrics::listen).transpose()?;
     let status = endpoint::publish(driver.interface())
         .inspect_err(|error| log::warn!("`ipoib status` will not work: {error:#}"));
-    let monitor = Monitor::new(driver.interface()).context("cannot watch the interface")?;
-
     let create = |path| PendingCapture::create(path, driver.runtime());
     let mut capture = settings.capture.clone().map(create).transpose()?;
-    if let Some(capture) = capture.take_if(|_| account.is_none()) {
-        driver.record(capture.start()?);
-    }
 
     // The MTU is known only after the join, and setting it takes a privilege.
     driver.wait_for_joins()?;
-    driver.follow_host(monitor.view().context("cannot read the interface's settings")?);
+    capture.as_mut().map(PendingCapture::make_room).transpose()?;
     if let Some(account) = account {
         account.assume()?;
     }
@@ -49,17 +46,22 @@ pub fn run(settings: &Settings, mailbox: &'static Mailbox) -> anyhow::Result<()>
     if let Some(capture) = capture {
         driver.record(capture.start()?);
     }
-    spawn("monitor", "new addresses will not be announced", move || {
-        let Err(error) = monitor.follow(|host| mailbox.send(Command::HostChanged(host)));
-        log::warn!("cannot watch the interface: {error}; new addresses will not be announced");
-    });
+    driver.start_monitor();
     if let Ok(listener) = status {
         spawn("status", "`ipoib status` will not work", move || endpoint::serve(listener, mailbox));
     }
     if let Some(listener) = metrics {
         spawn("metrics", "no metrics are served", move || metrics::serve(listener, mailbox));
     }
+    let asks_about_port = settings.leave_groups.is_none();
+    if asks_about_port {
+        port::watch_users(driver.runtime(), mailbox);
+    }
     driver.run()?;
-    log::info!("{}: stopped", settings.name());
+    if asks_about_port {
+        let is_shared = driver.runtime().device().is_shared();
+        driver.runtime().set_leaves_groups(!is_shared);
+    }
+    driver.finish();
     Ok(())
 }

@@ -80,9 +80,10 @@ impl Node {
     /// Runs what `ipoib up` runs, on a thread in the caller's namespace.
     fn start(role: &Role, fabric: &DeviceName) -> anyhow::Result<(Self, Identity)> {
         let address = role.addresses().into();
-        let settings = Settings { device: Some(fabric.clone()), address, ..Settings::default() };
+        let settings = Settings { address, ..Settings::default() };
         let mailbox = Mailbox::create()?;
-        let mut driver = EventLoop::open(&settings, mailbox, Supervisor::default())?;
+        let runtime = Runtime::open(fabric, settings.port_options(), settings.link_config())?;
+        let mut driver = EventLoop::open(&settings, runtime, mailbox, Supervisor::default())?;
         driver.wait_for_joins()?;
 
         let identity = Identity::of(driver.runtime())?;

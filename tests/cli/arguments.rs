@@ -47,6 +47,7 @@ fn settings_that_can_never_start_are_mistakes_with_or_without_check() {
             ("--mtu 1279 --address fd00::1/64", &["1280", "fd00::1/64"][..]),
             ("--bridge ib0", &["its own bridge"]),
             ("br0 --bridge br0", &["its own bridge"]),
+            (&format!("--device soft:{}", &long[..65]), &["up to 64"]),
             ("--user root", &["unprivileged"]),
             ("--user 0", &["unprivileged"]),
             ("--user ipoib:ipoib", &["cannot name a user"]),
@@ -58,7 +59,7 @@ fn settings_that_can_never_start_are_mistakes_with_or_without_check() {
             ("--capture /run/alias --config /run/empty", &["the configuration"]),
         ] {
             for check in ["", "--check"] {
-                assert_fails(&format!("ipoib up --device soft {check} {arguments}"), 2, words);
+                assert_fails(&format!("ipoib up {check} {arguments}"), 2, words);
             }
         }
         run("ipoib up --check --mtu 1280 --address fd00::1/64 --metrics [fe80::1%2]:9617");

@@ -161,17 +161,22 @@ fn metrics_are_off_unless_asked_for_and_agree_with_the_status() {
 }
 
 #[test]
-fn a_capture_holds_the_first_join_and_the_traffic() {
+fn a_capture_holds_the_first_join_the_traffic_and_the_last_leave() {
     sandboxed(&[Need::Root, Need::Program("tshark")], || {
         let [a, b] = [1, 2].map(Host::new);
         let _peer = b.up("");
-        for options in ["", "--user nobody"] {
+        for (options, leaves) in [("", 1), ("--user nobody", 1), ("--leave-groups=false", 0)] {
             let driver = a.up(&format!("--capture /run/trace {options}"));
             a.ping(b.ipv4(), "");
             assert!(stop(driver).contains("recorded, 0 missed"));
             let count =
-                |filter| run(&format!("tshark -n -r /run/trace -Y {filter}")).lines().count();
-            assert_eq!(count("infiniband.mcmemberrecord.mgid==ff12:401b:ffff::ffff:ffff"), 2);
+                |filter: &str| run(&format!("tshark -n -r /run/trace -Y {filter}")).lines().count();
+            // Set and Delete, and the answer to each.
+            let methods = ["0x02", "0x81", "0x15", "0x95"].map(|method| {
+                let group = "infiniband.mcmemberrecord.mgid==ff12:401b:ffff::ffff:ffff";
+                count(&format!("{group}&&infiniband.mad.method=={method}"))
+            });
+            assert_eq!(methods, [1, 1, leaves, leaves]);
             assert_eq!([count("icmp.type==8"), count("icmp.type==0")], [1, 1]);
         }
     });

@@ -160,7 +160,7 @@ fn carry_everything(two: &str, third: &str, mtu: usize) {
 }
 
 /// Sends a stream, and has it sent back.
-fn transfer(from: Host, to: Host, address: IpAddr) {
+pub fn transfer(from: Host, to: Host, address: IpAddr) {
     let data: Vec<u8> = (0..300_001u32).flat_map(u32::to_le_bytes).collect();
     let listener = to.within(|| TcpListener::bind((address, 0)).unwrap());
     let server = listener.local_addr().unwrap();

@@ -20,7 +20,7 @@ use super::mailbox::Mailbox;
 use super::server::{self, Protocol, Request};
 use super::status;
 use crate::credentials::peer_user;
-use crate::daemon::host::{HostInterface, InterfaceName};
+use crate::daemon::host::{HostInterface, InterfaceName, Kind};
 
 const PREFIX: &str = "ipoib-status-";
 const TIMEOUT: Duration = Duration::from_secs(8);
@@ -98,7 +98,7 @@ fn ask_once(interface: &InterfaceName) -> anyhow::Result<Vec<u8>> {
     // A persistent interface keeps the name after its driver has gone, and anyone may bind it then.
     let owner = peer_user(&stream)?;
     let is_publisher = name.starts_with(&format!("{PREFIX}{}-", owner.as_raw()));
-    if found.is_persistent_tap && !is_publisher && !owner.is_root() {
+    if found.kind == Kind::PersistentTap && !is_publisher && !owner.is_root() {
         return Err(not_running());
     }
     let mut answer = Vec::new();

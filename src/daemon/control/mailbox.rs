@@ -1,36 +1,39 @@
 //! How other threads and signal handlers reach the thread that runs the link. It never waits for them.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::snapshot::Snapshot;
 use crate::daemon::host::HostView;
+use crate::daemon::process::threads::Doorbell;
 
 const QUEUE_LEN: usize = 8;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub enum Command {
     Snapshot(Sender<Snapshot>),
-    HostChanged(HostView),
+    HostChanged(Arc<HostView>),
+    /// Whether anything else may be listening to groups on the port.
+    PortIsShared(bool),
 }
 
 /// Its descriptor becomes readable with each command, and with the request to stop.
 pub struct Mailbox {
     sender: Sender<Command>,
     receiver: Receiver<Command>,
-    doorbell: OwnedFd,
+    doorbell: Doorbell,
     stopping: AtomicBool,
 }
 
 impl Mailbox {
     /// It is never freed, since signal handlers and threads use it until the process ends.
     pub fn create() -> io::Result<&'static Self> {
-        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let doorbell = Doorbell::new()?;
         let (sender, receiver) = crossbeam_channel::bounded(QUEUE_LEN);
         Ok(Box::leak(Box::new(Self { sender, receiver, doorbell, stopping: false.into() })))
     }
@@ -39,13 +42,16 @@ impl Mailbox {
     pub fn send(&self, command: Command) {
         // It cannot fail while the receiver lives.
         let _ = self.sender.send(command);
-        self.ring();
+        self.doorbell.ring();
     }
 
     pub fn ask_for_snapshot(&self) -> Option<Snapshot> {
-        let (sender, answer) = crossbeam_channel::bounded(1);
+        let (sender, answer) = crossbeam_channel::bounded::<Snapshot>(1);
         self.send(Command::Snapshot(sender));
-        answer.recv_timeout(ANSWER_TIMEOUT).ok()
+        let mut snapshot = answer.recv_timeout(ANSWER_TIMEOUT).ok()?;
+        // These may take a firmware command, and so are read by the thread that asks.
+        snapshot.link.adapter_counters.extend(snapshot.device.port_wide_counters());
+        Some(snapshot)
     }
 
     /// The commands that are waiting now, so that a busy sender cannot hold the link's thread.
@@ -56,22 +62,16 @@ impl Mailbox {
     /// May be called from a signal handler.
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
-        self.ring();
+        self.doorbell.ring();
     }
 
     pub fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Acquire)
     }
 
-    fn ring(&self) {
-        // It fails only when the count is at its maximum, and so is readable already.
-        let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
-    }
-
     /// Makes the descriptor unreadable until the next command.
     pub fn silence(&self) {
-        // It fails only when it is silent already.
-        let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+        self.doorbell.silence();
     }
 }
 

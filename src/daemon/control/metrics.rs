@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::{SocketAddr, TcpListener};
 
 use anyhow::anyhow;
+use ipoib_netstack::LinkState;
 use prometheus_client::encoding::prometheus_text::{CONTENT_TYPE, encode};
 use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
@@ -46,7 +47,7 @@ fn render(now: &Snapshot) -> String {
     // The registry adds `_total` to a counter's name, and a full stop to each help text.
     let mut add = |kind, name, help: &str, mut series: Vec<Series>| {
         for (labels, _) in &mut series {
-            labels.insert(0, ("interface", now.interface.clone()));
+            labels.insert(0, ("interface", now.host.name.clone()));
         }
         page.register(name, help.trim_end_matches('.'), Family { kind, series });
     };
@@ -56,9 +57,10 @@ fn render(now: &Snapshot) -> String {
     };
 
     let link = &now.link;
+    let passes = |state: &LinkState| state.is_up() && now.host.obstacle.is_none();
     let silent = link.sa_is_silent;
     for (name, help, value) in [
-        ("up", "Whether the interface has carrier", now.state.is_up().into()),
+        ("up", "Whether the interface carries traffic", passes(&now.state).into()),
         ("subnet_manager_silent", "Whether the subnet manager fails to answer", silent.into()),
         ("mtu_bytes", "The interface's MTU", now.host.mtu),
         ("stations", "Ethernet addresses on this side", link.stations.len()),
@@ -73,7 +75,7 @@ fn render(now: &Snapshot) -> String {
         let mut labels = vec![("pkey", pkey.to_string())];
         let is_repeated = !seen.insert(pkey.to_string());
         labels.extend(vlan.filter(|_| is_repeated).map(|id| ("vlan", id.to_string())));
-        (labels, state.is_up().into())
+        (labels, passes(state).into())
     });
     add(Gauge, "partition_up", "Whether the partition carries traffic", partitions.collect());
     let slots = link.pools.iter().flat_map(|(&pool, it)| {
@@ -122,18 +124,18 @@ impl EncodeMetric for Family {
 
 #[cfg(test)]
 mod tests {
-    use ipoib_netstack::{DownReason, LinkState, MacAddress};
+    use ipoib_netstack::{DownReason, MacAddress};
 
     use super::*;
+    use crate::daemon::host::HostView;
 
     fn down(interface: &str) -> Snapshot {
         Snapshot {
-            interface: interface.into(),
-            device: "soft".into(),
+            device: Default::default(),
             state: LinkState::Down(DownReason::PortDown),
             mac: MacAddress::new([2; 6]),
             offload: false,
-            host: Default::default(),
+            host: HostView { name: interface.into(), ..HostView::default() }.into(),
             counters: Default::default(),
             reopens: 0,
             capture: None,

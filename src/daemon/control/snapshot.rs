@@ -2,6 +2,7 @@
 //! client formats it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use ipoib_netstack::adapter::PortInfo;
 use ipoib_netstack::report::{Broadcast, Group, Peer, PoolUse, Probe, Station, WorkFailure};
@@ -10,17 +11,16 @@ use ipoib_netstack::{Counters, Link, LinkState, MacAddress, PKey};
 use crate::daemon::capture::CaptureStatus;
 use crate::daemon::host::HostView;
 use crate::daemon::process::stderr;
-use crate::port::Port;
+use crate::port::{DeviceName, Port};
 
 pub type Counts = BTreeMap<&'static str, u64>;
 
 pub struct Snapshot {
-    pub interface: String,
-    pub device: String,
+    pub device: DeviceName,
     pub state: LinkState,
     pub mac: MacAddress,
     pub offload: bool,
-    pub host: HostView,
+    pub host: Arc<HostView>,
     pub counters: Counters,
     pub reopens: u64,
     pub capture: Option<CaptureStatus>,

@@ -6,23 +6,24 @@ use ipoib_netstack::{Lid, LinkState};
 use serde_json::{Value, json};
 
 use super::snapshot::{Counts, Snapshot};
+use crate::daemon::host::HostView;
 use crate::usage::with_flags;
 
 pub fn to_json(mut now: Snapshot) -> Value {
     now.link.peers.sort_by_key(|peer| (peer.vlan, peer.address.gid, peer.address.qpn));
     now.link.groups.sort_by_key(|group| (group.vlan, group.gid));
     let link = &now.link;
-    let (state, reason, cause, remedy) = explain(&now.state);
+    let (state, reason, cause, remedy) = explain(&now.state, &now.host);
     json!({
-        "interface": now.interface,
-        "device": now.device,
+        "interface": now.host.name,
+        "device": now.device.to_string(),
         "version": env!("CARGO_PKG_VERSION"),
         "pid": std::process::id(),
         "state": state, "reason": reason, "cause": cause, "remedy": remedy,
         "mac": now.mac.to_string(),
         "mtu": now.host.mtu,
         "offload": now.offload,
-        "addresses": list(&now.host.addresses, |assigned| assigned.cidr.to_string().into()),
+        "addresses": list(&now.host.addresses, |cidr| cidr.to_string().into()),
         "port": link.port.map(|port| json!({
             "state": port.state.to_string(),
             "guid": port.gid.guid().to_string(),
@@ -39,7 +40,7 @@ pub fn to_json(mut now: Snapshot) -> Value {
         "subnet_manager_silent": link.sa_is_silent,
         "first_error": link.first_failure.map(|failure| failure.to_string()),
         "partitions": list(&link.partitions, |(vlan, pkey, state, broadcast)| {
-            let (state, reason, cause, remedy) = explain(state);
+            let (state, reason, cause, remedy) = explain(state, &now.host);
             json!({
                 "vlan": vlan,
                 "pkey": pkey.to_string(),
@@ -90,11 +91,17 @@ fn pool(pool: &PoolUse) -> Value {
 }
 
 /// "up", "down" or "failed", and unless it is up, a stable name for why, the cause and the remedy.
-fn explain(state: &LinkState) -> (&str, Option<&str>, Option<String>, Option<String>) {
+fn explain(
+    state: &LinkState,
+    host: &HostView,
+) -> (&'static str, Option<&'static str>, Option<String>, Option<String>) {
     let (state, reason, cause, remedy) = match state {
         LinkState::Down(why) => ("down", why.name(), why.cause().to_string(), why.remedy()),
         LinkState::Failed(why) => ("failed", "failed", why.cause().into(), why.remedy()),
-        _ => return ("up", None, None, None),
+        _ => match &host.obstacle {
+            Some(it) => ("down", it.reason, it.cause.clone(), &*it.remedy),
+            None => return ("up", None, None, None),
+        },
     };
     (state, Some(reason), Some(cause), Some(with_flags(remedy)))
 }

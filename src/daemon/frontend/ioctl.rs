@@ -1,8 +1,9 @@
-//! The TUN driver's ioctls (linux/if_tun.h), each behind a safe function.
+//! The TUN driver's ioctls (linux/if_tun.h) and ethtool's (linux/ethtool.h), each behind a safe function.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 
 use libc::{c_int, c_uint, c_ulong};
 
@@ -10,11 +11,7 @@ use crate::daemon::host::InterfaceName;
 
 /// Creates the interface, or attaches to a persistent one.
 pub fn attach(tun: BorrowedFd<'_>, name: &InterfaceName, flags: c_int) -> io::Result<()> {
-    // SAFETY: an `ifreq` is plain data, for which all zeros are valid.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (to, from) in request.ifr_name.iter_mut().zip(name.as_str().bytes()) {
-        *to = from as libc::c_char;
-    }
+    let mut request = request_for(name.as_str());
     request.ifr_ifru.ifru_flags = flags as libc::c_short;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
     check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })
@@ -50,6 +47,49 @@ pub fn set_carrier(tun: BorrowedFd<'_>, on: bool) -> io::Result<()> {
     let on = c_int::from(on);
     // SAFETY: TUNSETCARRIER reads one `int`, which outlives the call.
     check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETCARRIER, &raw const on) })
+}
+
+/// `struct ethtool_cmd`, with the fields that we leave at zero merged.
+#[repr(C)]
+#[derive(Default)]
+struct LinkSettings {
+    command: u32,
+    modes: [u32; 2],
+    speed_low: u16,
+    duplex: u8,
+    medium: [u8; 13],
+    speed_high: u16,
+    rest: [u8; 14],
+}
+
+/// Sets the speed that the interface reports, which is all that a TAP does with it.
+pub fn set_speed(name: &str, megabits: Option<u32>) -> io::Result<()> {
+    const ETHTOOL_SSET: u32 = 2;
+    const DUPLEX_FULL: u8 = 1;
+    const SPEED_UNKNOWN: u32 = u32::MAX;
+    const { assert!(size_of::<LinkSettings>() == 44) };
+    let speed = megabits.unwrap_or(SPEED_UNKNOWN);
+    let mut settings = LinkSettings {
+        command: ETHTOOL_SSET,
+        duplex: DUPLEX_FULL,
+        speed_low: speed as u16,
+        speed_high: (speed >> 16) as u16,
+        ..LinkSettings::default()
+    };
+    let (socket, mut request) = (UnixDatagram::unbound()?, request_for(name));
+    request.ifr_ifru.ifru_data = (&raw mut settings).cast();
+    // SAFETY: SIOCETHTOOL reads one `ifreq`, and for this command one `ethtool_cmd` that it points
+    // to. Both outlive the call.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) })
+}
+
+fn request_for(name: &str) -> libc::ifreq {
+    // SAFETY: an `ifreq` is plain data, for which all zeros are valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *to = from as libc::c_char;
+    }
+    request
 }
 
 fn check(result: c_int) -> io::Result<()> {

@@ -1,17 +1,19 @@
-//! The TAP device: creating it, and its carrier.
+//! The TAP device: creating and configuring it.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
 use ipoib_netstack::MacAddress;
 use ipoib_netstack::internal::translate::coalesce::Merging;
 use ipoib_netstack::internal::wire::virtio::Offload;
 
+use super::controls::Controls;
 use super::ioctl;
-use crate::daemon::host::{HostInterface, InterfaceName};
+use crate::daemon::host::{HostInterface, InterfaceName, Kind};
 use crate::daemon::settings::Settings;
 
 const TUN_PATH: &str = "/dev/net/tun";
@@ -22,7 +24,7 @@ const CUTS_UDP_SAFELY: [u32; 2] = [6, 9];
 
 /// An open TAP device. Reads and writes never block.
 pub struct Tap {
-    file: OwnedFd,
+    file: Arc<OwnedFd>,
     interface: HostInterface,
     persists: bool,
     merging: Option<Merging>,
@@ -56,7 +58,7 @@ impl Tap {
         if let Some(bridge) = bridge {
             interface.join_bridge(bridge).with_context(|| format!("cannot bridge {name}"))?;
         }
-        Ok(Self { file, interface, persists, merging })
+        Ok(Self { file: file.into(), interface, persists, merging })
     }
 
     /// Applies `--persist`. This comes last, so that a failed start leaves no interface behind.
@@ -73,11 +75,9 @@ impl Tap {
         self.merging
     }
 
-    pub fn set_carrier(&self, on: bool) -> io::Result<()> {
-        ioctl::set_carrier(self.as_fd(), on)?;
-        // The kernel may delay a change of carrier, but applies it when asked about the interface.
-        drop(self.interface.describe());
-        Ok(())
+    /// `mtu` is the one that it was created with.
+    pub fn controls(&self, mtu: usize) -> Controls {
+        Controls::new(Arc::downgrade(&self.file), self.interface, mtu)
     }
 }
 
@@ -92,7 +92,7 @@ impl AsFd for Tap {
 pub fn check_host(settings: &Settings) -> anyhow::Result<Option<HostInterface>> {
     let name = &settings.name();
     match HostInterface::find(name).context("cannot ask the kernel about its interfaces")? {
-        Some(found) if !found.is_persistent_tap => return Err(taken(name)),
+        Some(found) if found.kind != Kind::PersistentTap => return Err(taken(name)),
         Some(_) if settings.persist != Some(true) => bail!(
             "the interface name {name} is taken by a persistent TAP; add --persist to use it, \
              remove it with `ip link delete {name}`, or choose another name"
@@ -101,7 +101,7 @@ pub fn check_host(settings: &Settings) -> anyhow::Result<Option<HostInterface>> 
     }
     let Some(name) = &settings.bridge else { return Ok(None) };
     match HostInterface::find(name)? {
-        Some(found) if found.is_bridge => Ok(Some(found.interface)),
+        Some(found) if matches!(found.kind, Kind::Bridge { .. }) => Ok(Some(found.interface)),
         Some(_) => bail!("{name} is not a bridge; give --bridge a Linux bridge"),
         None => bail!("there is no bridge {name}; create it with `ip link add {name} type bridge`"),
     }

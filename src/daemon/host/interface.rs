@@ -5,51 +5,38 @@ use std::io;
 use ipnet::IpNet;
 use ipoib_netstack::MacAddress;
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NlasIterator,
-    Parseable, parse_ip, parse_mac, parse_u32,
+    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, parse_ip,
+    parse_u32,
 };
 use netlink_packet_route::address::{
     AddressAttribute, AddressHeader, AddressHeaderFlags, AddressMessage,
 };
 use netlink_packet_route::link::{
     BridgeMulticastRouterType, InfoBridgePort, LinkAttribute, LinkExtentMask, LinkFlags,
-    LinkHeader, LinkMessage, Prop,
+    LinkMessage, Prop,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
+use super::description::Description;
 use super::names::InterfaceName;
 use super::netlink::{Request, find, to_bytes};
 
-// From linux/if_link.h and linux/netconf.h.
-const IFLA_PROP_LIST: u16 = 52;
-const IFLA_TUN_TYPE: u16 = 3;
-const IFLA_TUN_PERSIST: u16 = 6;
+// From linux/netconf.h.
 const NETCONFA_IFINDEX: u16 = 1;
 const NETCONFA_FORWARDING: u16 = 2;
 
-/// An interface of the calling thread's network namespace. It may be renamed meanwhile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HostInterface {
-    index: u32,
-}
+/// The most interfaces that are read of a namespace.
+const MAX_INTERFACES: usize = 1 << 16;
 
-/// What the kernel says of an interface.
-#[derive(Debug)]
-pub struct Description {
-    pub interface: HostInterface,
-    pub mac: Option<MacAddress>,
-    pub mtu: usize,
-    /// Whether it is a port of a bridge or the like.
-    pub is_enslaved: bool,
-    /// Whether the kernel has acted on its carrier. Until then it drops what is sent there.
-    pub is_running: bool,
-    pub is_bridge: bool,
-    pub is_persistent_tap: bool,
-    pub alternative_names: Vec<String>,
+/// An interface of the calling thread's network namespace. It may be renamed meanwhile.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostInterface {
+    pub(super) index: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AssignedAddress {
+    pub interface: HostInterface,
     pub cidr: IpNet,
     /// Duplicate detection has not cleared it yet, or has failed.
     pub is_tentative: bool,
@@ -60,13 +47,14 @@ impl HostInterface {
         describe(Self { index: 0 }.message([LinkAttribute::IfName(name.to_string())]))
     }
 
+    pub fn describe_all() -> io::Result<Vec<Description>> {
+        let message = Message::GetLink(without_statistics(LinkMessage::default()));
+        Request::new(message, NLM_F_DUMP).ask(MAX_INTERFACES, Description::parse)
+    }
+
     /// `None` once it has been deleted or moved to another namespace.
     pub fn describe(self) -> io::Result<Option<Description>> {
         describe(self.message([]))
-    }
-
-    pub fn index(self) -> u32 {
-        self.index
     }
 
     pub fn set_mac(self, mac: MacAddress) -> io::Result<()> {
@@ -121,10 +109,10 @@ impl HostInterface {
         Request::new(Message::NewAddress(message), NLM_F_CREATE | NLM_F_REPLACE).send()
     }
 
-    /// The first `limit` of its addresses.
-    pub fn addresses(self, limit: usize) -> io::Result<Vec<AssignedAddress>> {
+    /// The first `limit` of the addresses of these interfaces.
+    pub fn addresses(of: &[Self], limit: usize) -> io::Result<Vec<AssignedAddress>> {
         let request = Request::new(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP);
-        request.ask(limit, |body| parse_address(body, self.index))
+        request.ask(limit, |body| parse_address(body).filter(|it| of.contains(&it.interface)))
     }
 
     /// The interface's `forwarding` sysctl. False where IPv6 is disabled.
@@ -141,7 +129,7 @@ impl HostInterface {
         self.message([LinkAttribute::PropList(vec![Prop::AltIfName(name.into())])])
     }
 
-    fn message(self, attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessage {
+    pub(super) fn message(self, attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessage {
         let mut message = LinkMessage::default();
         (message.header.index, message.attributes) = (self.index, attributes.into());
         message
@@ -152,81 +140,26 @@ fn set(message: LinkMessage) -> io::Result<()> {
     Request::new(Message::SetLink(message), 0).send()
 }
 
-fn describe(mut message: LinkMessage) -> io::Result<Option<Description>> {
+fn without_statistics(mut message: LinkMessage) -> LinkMessage {
     message.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
-    match Request::new(Message::GetLink(message), 0).ask(1, parse_link) {
+    message
+}
+
+fn describe(message: LinkMessage) -> io::Result<Option<Description>> {
+    match Request::new(Message::GetLink(without_statistics(message)), 0).ask(1, Description::parse)
+    {
         Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
         result => Ok(result?.pop()),
     }
 }
 
-fn parse_link(body: &[u8]) -> Option<Description> {
-    let header = LinkHeader::parse(body).ok()?;
-    let all = body.get(header.buffer_len()..)?;
-    let info = find(all, libc::IFLA_LINKINFO).unwrap_or_default();
-    let kind = find(info, libc::IFLA_INFO_KIND).unwrap_or_default();
-    let data = find(info, libc::IFLA_INFO_DATA).unwrap_or_default();
-    let properties = NlasIterator::new(find(all, IFLA_PROP_LIST).unwrap_or_default()).flatten();
-    let names = properties.filter_map(|property| match Prop::parse(&property) {
-        Ok(Prop::AltIfName(name)) => Some(name),
-        _ => None,
-    });
-    Some(Description {
-        interface: HostInterface { index: header.index },
-        mac: find(all, libc::IFLA_ADDRESS).and_then(|mac| parse_mac(mac).ok()).map(MacAddress::new),
-        mtu: parse_u32(find(all, libc::IFLA_MTU)?).ok()? as usize,
-        is_enslaved: find(info, libc::IFLA_INFO_SLAVE_KIND).is_some_and(|kind| kind != b"vrf\0"),
-        is_running: header.flags.contains(LinkFlags::Running),
-        is_bridge: kind == b"bridge\0",
-        is_persistent_tap: kind == b"tun\0"
-            && find(data, IFLA_TUN_TYPE) == Some(&[libc::IFF_TAP as u8])
-            && find(data, IFLA_TUN_PERSIST) == Some(&[1]),
-        alternative_names: names.collect(),
-    })
-}
-
-/// `None` for an address of another interface than `index`.
-fn parse_address(body: &[u8], index: u32) -> Option<AssignedAddress> {
-    let header = AddressHeader::parse(body).ok().filter(|header| header.index == index)?;
+fn parse_address(body: &[u8]) -> Option<AssignedAddress> {
+    let header = AddressHeader::parse(body).ok()?;
     let all = body.get(header.buffer_len()..)?;
     // With a peer configured, IFA_ADDRESS is the peer's.
     let octets = find(all, libc::IFA_LOCAL).or_else(|| find(all, libc::IFA_ADDRESS))?;
     let cidr = IpNet::new(parse_ip(octets).ok()?, header.prefix_len).ok()?;
     let unusable = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
-    Some(AssignedAddress { cidr, is_tentative: header.flags.intersects(unusable) })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// A `struct rtattr` and its value, padded.
-    fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-        let len = (4 + value.len() as u16).to_ne_bytes();
-        let mut bytes = [&len, &kind.to_ne_bytes(), value].concat();
-        bytes.resize(bytes.len().next_multiple_of(4), 0);
-        bytes
-    }
-
-    #[test]
-    fn attributes_that_the_crate_cannot_parse_cost_none_of_the_others() {
-        // IFLA_BR_FORWARD_DELAY and IFLA_TXQLEN, grown to 64 bits; a name that is not UTF-8.
-        let data = attribute(libc::IFLA_INFO_DATA, &attribute(1, &[0; 8]));
-        let info = [attribute(libc::IFLA_INFO_KIND, b"bridge\0"), data].concat();
-        let names = [attribute(53, b"\xff\0"), attribute(53, b"other\0")].concat();
-        let body = [
-            [0, 7, libc::IFF_RUNNING, 0].map(i32::to_ne_bytes).concat(),
-            attribute(libc::IFLA_TXQLEN, &[0; 8]),
-            attribute(libc::IFLA_LINKINFO, &info),
-            attribute(IFLA_PROP_LIST | 0x8000, &names),
-            attribute(libc::IFLA_MTU, &2044_u32.to_ne_bytes()),
-        ]
-        .concat();
-        assert!(LinkMessage::parse(&body[..]).is_err());
-
-        let link = parse_link(&body).unwrap();
-        assert_eq!((link.interface.index(), link.mtu), (7, 2044));
-        assert!(link.is_bridge && link.is_running && !link.is_enslaved);
-        assert_eq!(link.alternative_names, ["other"]);
-    }
+    let interface = HostInterface { index: header.index };
+    Some(AssignedAddress { interface, cidr, is_tentative: header.flags.intersects(unusable) })
 }

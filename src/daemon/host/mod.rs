@@ -1,10 +1,16 @@
 //! What the kernel knows about the host's interfaces, read and changed over netlink.
 
+mod bridge;
+mod description;
+mod groups;
 mod interface;
-mod monitor;
 mod names;
 mod netlink;
+mod rdma;
+mod topology;
+mod watch;
 
+pub use description::Kind;
 pub use interface::HostInterface;
-pub use monitor::{HostView, Monitor};
 pub use names::InterfaceName;
+pub use watch::{HostView, Watch};

@@ -3,7 +3,7 @@
 //! `netlink-packet-route` refuses a whole message over one attribute that it cannot parse, which a
 //! newer kernel may send. So answers are searched with [`find`], for just the attributes we need.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{io, iter};
 
 use netlink_packet_core::{
@@ -11,14 +11,17 @@ use netlink_packet_core::{
     NetlinkBuffer, NetlinkHeader, NlasIterator, parse_i32,
 };
 use netlink_packet_route::RouteNetlinkMessage;
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 /// The most that the kernel puts in one datagram of a dump.
-pub const DATAGRAM_LEN: usize = 32 * 1024;
+const DATAGRAM_LEN: usize = 32 * 1024;
 /// How often a dump is tried while the kernel says that the list changed during it.
 const MAX_DUMP_ATTEMPTS: usize = 5;
+/// The most that are read at once, which is more than a socket's buffer holds.
+const MAX_NOTIFICATIONS: usize = 4096;
+const NLMSG_HEADER_LEN: usize = size_of::<libc::nlmsghdr>();
 
 /// A message to the kernel of the calling thread's network namespace.
 pub struct Request(Vec<u8>);
@@ -46,9 +49,20 @@ impl Request {
         self.ask_on(&open(0)?, limit, parse)
     }
 
+    /// As [`Request::ask`], but breaks off at the limit, for a list that others can make endless.
+    pub fn sample<T>(self, limit: usize, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+        let (socket, mut values) = (open(0)?, Vec::new());
+        retry_on_intr(|| net::send(&socket, &self.0, SendFlags::empty()))?;
+        read_answers(&socket, |body| {
+            values.extend(parse(body));
+            values.len() < limit
+        })?;
+        Ok(values)
+    }
+
     /// An interrupted dump may lack entries, so it is repeated. If the list never holds still, the
     /// last attempt is used: on a busy host that is better than no answer.
-    fn ask_on<T>(
+    pub fn ask_on<T>(
         &self,
         socket: &OwnedFd,
         limit: usize,
@@ -61,6 +75,7 @@ impl Request {
             let is_consistent = read_answers(socket, |body| {
                 values.extend(parse(body));
                 values.truncate(limit);
+                true
             })?;
             if is_consistent {
                 break;
@@ -70,8 +85,9 @@ impl Request {
     }
 }
 
-/// Shows `each` the body of every answer. Returns false if the kernel marked any as interrupted.
-fn read_answers(socket: &OwnedFd, mut each: impl FnMut(&[u8])) -> io::Result<bool> {
+/// Shows `each` the body of every answer, while it returns true. Returns false if the kernel marked
+/// any as interrupted.
+fn read_answers(socket: &OwnedFd, mut each: impl FnMut(&[u8]) -> bool) -> io::Result<bool> {
     let (mut buffer, mut is_consistent) = (vec![0; DATAGRAM_LEN], true);
     loop {
         let (len, _) = retry_on_intr(|| net::recv(socket, &mut buffer[..], RecvFlags::empty()))?;
@@ -84,7 +100,9 @@ fn read_answers(socket: &OwnedFd, mut each: impl FnMut(&[u8])) -> io::Result<boo
                     Some(code) => Err(io::Error::from_raw_os_error(code.saturating_neg())),
                 };
             }
-            each(message.payload());
+            if !each(message.payload()) {
+                return Ok(is_consistent);
+            }
         }
     }
 }
@@ -97,6 +115,35 @@ pub fn open(groups: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
+/// Hears that something has changed. What it was is asked afresh, so a lost notification does no harm.
+pub struct Notifications(OwnedFd);
+
+impl Notifications {
+    pub fn open(groups: &[u32]) -> io::Result<Self> {
+        open(groups.iter().map(|group| 1 << (group - 1)).sum()).map(Self)
+    }
+
+    /// Whether any has come since the last call whose first byte, its address family, `matters`.
+    pub fn take(&self, matters: impl Fn(u8) -> bool) -> bool {
+        let (mut start, mut has_changed) = ([0; NLMSG_HEADER_LEN + 1], false);
+        for _ in 0..MAX_NOTIFICATIONS {
+            match net::recv(&self.0, &mut start, RecvFlags::DONTWAIT) {
+                Ok(_) => has_changed |= matters(start[NLMSG_HEADER_LEN]),
+                Err(Errno::AGAIN) => return has_changed,
+                // The socket has overflowed.
+                Err(_) => has_changed = true,
+            }
+        }
+        true
+    }
+}
+
+impl AsFd for Notifications {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 pub fn to_bytes(value: &impl Emitable) -> Vec<u8> {
     let mut bytes = vec![0; value.buffer_len()];
     value.emit(&mut bytes);
@@ -104,7 +151,7 @@ pub fn to_bytes(value: &impl Emitable) -> Vec<u8> {
 }
 
 /// The messages in a datagram.
-pub fn messages(mut bytes: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
+fn messages(mut bytes: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
     iter::from_fn(move || {
         let message = NetlinkBuffer::new_checked(bytes).ok()?;
         bytes = bytes.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();

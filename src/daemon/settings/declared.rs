@@ -54,9 +54,10 @@ settings! {
     /// Carry frames with this tag on this partition; repeatable
     #[arg(long, value_name = "ID=PKEY")]
     vlan: Vec<Vlan>,
-    /// Leave groups that lose their listeners; only if no other interface uses the port
+    /// Leave groups that lose their listeners [default: while nothing else uses the port]
     ///
-    /// Membership of a multicast group belongs to the port, and so to all its IPoIB interfaces.
+    /// Membership of a multicast group belongs to the port, so leaving cuts off any other IPoIB
+    /// interface on it.
     #[arg(long, switch())]
     leave_groups: Option<bool>,
 
