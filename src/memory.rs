@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 #[deny(unsafe_code)]
+mod access;
+#[deny(unsafe_code)]
 mod file;
 
 use std::{ffi::c_void, fmt, fs, io, path::PathBuf, ptr, ptr::NonNull, str::FromStr};
@@ -20,17 +22,33 @@ pub enum PoolMemory {
     Heap,
     /// Anonymous huge pages of the default size, which the administrator has reserved.
     HugePages,
-    /// A file on hugetlbfs or in shared memory, or a device that can be mapped.
-    ///
-    /// A missing file is created, and removed again at the end. An existing one must be empty, all
-    /// zeros, or an earlier pool: a file that holds anything else is refused and left as it is.
-    ///
-    /// The file is the driver's memory, and its lock is only advisory. Writing to it while it is in
-    /// use corrupts the driver, truncating it raises `SIGBUS`, and whoever may read it sees packets.
+    /// What [`PoolMemory::file`] gives, without its promise.
+    #[deprecated = "safe code could change the file under borrowed frames: use `PoolMemory::file`"]
     File(PathBuf),
 }
 
+impl PoolMemory {
+    /// A file on hugetlbfs or in shared memory, or a device that can be mapped.
+    ///
+    /// A missing file is created, and removed again at the end; in a directory of devices it is an
+    /// error. An existing one must be this user's, and be empty, all zeros or an earlier pool. If
+    /// others may open it, a private file takes its place.
+    ///
+    /// # Safety
+    ///
+    /// While a port has it, nothing else writes to the file or truncates it, in this process or in
+    /// another. Frames are lent straight from it, and its lock is only advisory.
+    #[expect(deprecated)]
+    pub unsafe fn file(path: impl Into<PathBuf>) -> Self {
+        Self::File(path.into())
+    }
+}
+
 /// `heap`, `hugepages` or `file:PATH`.
+///
+/// This is for an operator's setting: whoever writes `file:PATH` makes the promise of
+/// [`PoolMemory::file`]. A program that chooses the path itself calls that function.
+#[expect(deprecated)]
 impl FromStr for PoolMemory {
     type Err = Error;
 
@@ -48,6 +66,7 @@ impl FromStr for PoolMemory {
     }
 }
 
+#[expect(deprecated)]
 impl fmt::Display for PoolMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -92,6 +111,7 @@ impl Mapping {
         let mapping = match memory {
             PoolMemory::Heap => Self::heap(len)?,
             PoolMemory::HugePages => Self::huge_pages(len)?,
+            #[expect(deprecated)]
             PoolMemory::File(path) => Self::file(PoolFile::open(path, len)?)?,
         };
         // After a fork, copy-on-write could move our pages away from under the adapter.
@@ -202,6 +222,8 @@ fn meminfo(field: &str) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
     use std::path::Path;
 
     use super::*;
@@ -213,7 +235,8 @@ mod tests {
     }
 
     fn map_file(path: &Path) -> Result<Mapping, Error> {
-        map(&PoolMemory::File(path.into()))
+        // SAFETY: no test borrows from a pool.
+        map(&unsafe { PoolMemory::file(path) })
     }
 
     fn fill(mapping: &Mapping) {
@@ -295,7 +318,9 @@ mod tests {
         fs::copy(&path, &left_behind).unwrap();
         drop(mapping);
         assert!(!path.exists());
-        fill(&Mapping::new(&PoolMemory::File(left_behind.clone()), 1 << 20).unwrap());
+        #[expect(deprecated)]
+        let memory = PoolMemory::File(left_behind.clone());
+        fill(&Mapping::new(&memory, 1 << 20).unwrap());
         assert!(left_behind.exists());
     }
 
@@ -307,5 +332,88 @@ mod tests {
             let error = map_file(path).unwrap_err();
             assert!(error.cause().contains(path.to_str().unwrap()), "{error}");
         }
+    }
+
+    fn create(path: &Path, mode: u32) -> fs::File {
+        let file = fs::File::create_new(path).unwrap();
+        file.set_permissions(fs::Permissions::from_mode(mode)).unwrap();
+        file
+    }
+
+    #[test]
+    fn a_missing_device_is_not_created_even_through_a_link() {
+        let directory = tempfile::tempdir().unwrap();
+        let [device, link] =
+            [Path::new("/dev"), directory.path()].map(|it| it.join("ipoib-absent"));
+        symlink(&device, &link).unwrap();
+        for path in
+            [&device, &link, Path::new("/dev/shm/../ipoib-absent"), Path::new("/sys/absent")]
+        {
+            let error = map_file(path).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::NotFound, "{error}");
+            assert!(error.cause().contains("pool device"), "{error}");
+        }
+        assert!(!device.exists());
+    }
+
+    #[test]
+    fn a_missing_file_is_created_for_its_owner_alone_even_through_a_link() {
+        let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+        let [pool, link] = ["pool", "link"].map(|name| directory.path().join(name));
+        symlink("pool", &link).unwrap();
+        for path in [&pool, &link] {
+            let _mapping = map_file(path).unwrap();
+            assert_eq!(fs::metadata(&pool).unwrap().mode() & 0o777, 0o600);
+        }
+    }
+
+    #[test]
+    fn whoever_has_opened_or_linked_a_file_sees_no_packet() {
+        for (mode, is_linked) in [(0o644, false), (0o620, false), (0o600, true)] {
+            let directory = tempfile::tempdir().unwrap();
+            let [pool, link] = ["pool", "link"].map(|name| directory.path().join(name));
+            let opened_before = create(&pool, mode);
+            if is_linked {
+                fs::hard_link(&pool, &link).unwrap();
+            }
+            let mapping = map_file(&pool).unwrap();
+            fill(&mapping);
+            assert_eq!(opened_before.metadata().unwrap().len(), 0);
+            assert_eq!(fs::metadata(&pool).unwrap().mode() & 0o777, 0o600);
+            assert!(fs::read(&pool).unwrap().contains(&0xa5));
+            assert!(map_file(&pool).unwrap_err().cause().contains("in use"));
+            drop(mapping);
+            assert!(pool.exists());
+        }
+    }
+
+    #[test]
+    fn a_private_or_nameless_file_is_used_as_it_is() {
+        let directory = tempfile::tempdir().unwrap();
+        let [private, removed] = ["private", "removed"].map(|name| directory.path().join(name));
+        let files = [create(&private, 0o600), create(&removed, 0o666)];
+        fs::remove_file(removed).unwrap();
+        let by_descriptor = format!("/proc/self/fd/{}", files[1].as_raw_fd()).into();
+        for (path, file) in [private, by_descriptor].iter().zip(&files) {
+            fill(&map_file(path).unwrap());
+            assert!(file.metadata().unwrap().len() > 2 * POOL as u64);
+        }
+    }
+
+    #[test]
+    fn another_users_file_or_link_is_refused_untouched() {
+        let directory = tempfile::tempdir().unwrap();
+        let [theirs, ours, link] = ["theirs", "ours", "link"].map(|it| directory.path().join(it));
+        let files = [create(&theirs, 0o600), create(&ours, 0o600)];
+        symlink(&ours, &link).unwrap();
+        for path in [theirs, link] {
+            if let Err(error) = lchown(&path, Some(65534), None) {
+                assert!(std::env::var("CI").as_deref() != Ok("true"), "it needs root: {error}");
+                return eprintln!("skipped, since it needs root: {error}");
+            }
+            let error = map_file(&path).unwrap_err();
+            assert!(error.cause().contains("belongs to user 65534"), "{error}");
+        }
+        assert_eq!(files.map(|file| file.metadata().unwrap().len()), [0, 0]);
     }
 }

@@ -12,12 +12,14 @@ use ipoib_netstack::{Error, ErrorKind};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, fstatfs, makedev, seek};
 use rustix::io::Errno;
 
+use super::access;
+
 /// Written at the start of a regular pool file, so that a later run knows that it may overwrite it.
 const MARK: &[u8] = b"ipoib buffer pool: scratch memory, safe to delete when no driver runs\n";
 
 const SUITABLE: &str = "name a file on hugetlbfs or in /dev/shm, or a device that can be mapped";
 
-/// A locked file that is long enough, and that holds nothing of value.
+/// A locked file that is long enough, holds nothing of value, and is closed to other users.
 #[derive(Debug)]
 pub(super) struct PoolFile {
     file: File,
@@ -33,8 +35,8 @@ impl PoolFile {
             let cause = format!("pool file {} is {kind}", path.display());
             return Err(Error::new(ErrorKind::InvalidInput, cause, SUITABLE));
         }
-        let (file, created) =
-            open_or_create(path).map_err(|error| failure("open", path, &error))?;
+        let (path, is_descriptor) = &access::resolve(path)?;
+        let (file, created) = open_or_create(path, *is_descriptor)?;
         file.try_lock().map_err(|error| match error {
             TryLockError::Error(error) => failure("lock", path, &error),
             TryLockError::WouldBlock => Error::new(
@@ -83,8 +85,10 @@ impl PoolFile {
         self.is_device = !metadata.is_file() || is_on(libc::SYSFS_MAGIC);
         self.len = whole_pages(self.mark().len()) + whole_pages(pool_bytes);
         if self.is_device {
+            access::check_device(&self.path, &metadata)?;
             return if metadata.is_file() { self.require_size(size) } else { Ok(()) };
         }
+        access::require_own("pool file", &self.path, &metadata)?;
         if is_on(libc::HUGETLBFS_MAGIC) {
             self.len = self.len.next_multiple_of(filesystem.f_bsize as usize);
         }
@@ -101,7 +105,28 @@ impl PoolFile {
             }
             self.require_size(size)?;
         }
+        if access::is_shared(&metadata) {
+            self.replace(size).map_err(|error| {
+                let path = self.path.display();
+                let cause =
+                    format!("pool file {path} is open to others, and cannot be replaced: {error}");
+                Error::new(ErrorKind::InvalidInput, cause, access::MAKE_PRIVATE)
+            })?;
+        }
         self.allocate(size)
+    }
+
+    /// Puts a private file in its place. A change of mode would not stop those who have it open.
+    fn replace(&mut self, size: u64) -> io::Result<()> {
+        let new = tempfile::NamedTempFile::new_in(access::directory_of(&self.path))?;
+        if access::is_shared(&new.as_file().metadata()?) {
+            return Err(io::Error::other("its file system has no private files"));
+        }
+        new.as_file().set_len(size)?;
+        new.as_file().try_lock()?;
+        self.file = new.persist(&self.path)?;
+        log::info!("replaced pool file {}, which others could open", self.path.display());
+        Ok(())
     }
 
     fn require_size(&self, size: u64) -> Result<(), Error> {
@@ -176,16 +201,23 @@ fn unsuitable_kind(metadata: &Metadata) -> Option<&'static str> {
 }
 
 /// Also tells whether it created the file.
-fn open_or_create(path: &Path) -> io::Result<(File, bool)> {
+fn open_or_create(path: &Path, follows_link: bool) -> Result<(File, bool), Error> {
+    let flags = libc::O_NOCTTY | libc::O_NONBLOCK | if follows_link { 0 } else { libc::O_NOFOLLOW };
     let mut options = OpenOptions::new();
-    options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
-    match options.clone().create_new(true).open(path) {
-        // Only with O_CREAT does fs.protected_regular refuse a file that another user has planted.
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            Ok((options.create(true).open(path)?, false))
+    options.read(true).write(true).mode(0o600).custom_flags(flags);
+    match options.open(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        Err(_) if access::is_place_for_a_device(path) => {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("pool device {} does not exist", path.display()),
+                "load its driver first; for an ordinary file, name one on hugetlbfs or in /dev/shm",
+            ));
         }
-        new => Ok((new?, true)),
+        Err(_) => options.create_new(true).open(path).map(|file| (file, true)),
+        Ok(file) => Ok((file, false)),
     }
+    .map_err(|error| failure("open", path, &error))
 }
 
 fn has_mark(file: &File) -> bool {
