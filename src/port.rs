@@ -249,6 +249,7 @@ unsafe impl Adapter for Port {
         fn port(&mut self) -> Result<PortInfo, Error>;
         fn pkey(&mut self, index: u16) -> Result<PKey, Error>;
         fn open_queue(&mut self, config: &QueueConfig) -> Result<Qpn, Error>;
+        fn stop_queue(&mut self, queue: Qpn);
         fn restart_queue(&mut self, queue: Qpn) -> Result<(), Error>;
         fn close_queue(&mut self, queue: Qpn);
         fn create_address(&mut self, path: &Path) -> Result<AddressHandle, Error>;

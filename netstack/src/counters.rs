@@ -98,6 +98,8 @@ counters! {
     sa_stray_answers "Answers that were late, repeated or not understood.",
     flush_errors "Work requests flushed behind an error.",
     queue_restarts "Times that a stopped queue pair was brought back.",
+    send_timeouts "Times that a queue pair was reset because a send did not complete.",
+    dma_rechecks "Times that the DMA probe was started again.",
     carrier_losses "Times that a partition went down.",
     stations_removed "Stations that aged out, or gave way to another.",
     addresses_forgotten "IP addresses of stations that made room for others.",

@@ -12,7 +12,7 @@ use crate::{Gid, Lid, LinkAddress, LinkState, MacAddress, Mtu, PKey, QKey, Rate}
 pub struct PoolUse {
     /// How many there are.
     pub slots: usize,
-    /// The size of each.
+    /// The memory that is registered for each.
     pub slot_bytes: usize,
     /// Nobody.
     pub free: usize,

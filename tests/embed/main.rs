@@ -6,8 +6,10 @@ mod device;
 mod footprint;
 mod heap;
 mod interface;
+mod promise;
 mod sockets;
 mod steady_state;
+mod wrapped;
 
 // The firmware example's adapter, whose memory is static and which allocates nothing a packet.
 #[path = "../../netstack/examples/firmware/memory.rs"]

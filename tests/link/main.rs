@@ -11,6 +11,7 @@ mod net;
 mod packets;
 mod probe;
 mod properties;
+mod recheck;
 mod stations;
 mod subnet_manager;
 mod troubleshooting;

@@ -140,7 +140,7 @@ fn exhausted(cause: &'static str) -> Error {
 }
 
 // SAFETY: the regions are disjoint parts of static memory that only this adapter's `Window` leads
-// to. The device is this thread, inside `post_send` and `poll`, where it touches only posted
+// to. The device is this thread, inside a post or a poll, where it touches only posted
 // buffers; so it needs no barrier, and has stopped by the time of a drop.
 unsafe impl Adapter for Nic<'_> {
     fn register(
@@ -246,11 +246,20 @@ unsafe impl Adapter for Nic<'_> {
     }
 }
 
-/// On hardware these two pass the bytes, unread, to and from queue pair 1.
+/// On hardware these pass the bytes, unread, to and from queue pair 1.
 impl Management for Nic<'_> {
     fn send_mad(&mut self, _to: Lid, mad: &[u8; MAD_LEN]) {
         if self.answers.len() < ANSWERS {
             self.answers.push_back(Subnet::answer(mad));
+        }
+    }
+
+    /// A device that reads the request later also needs `pending_mads`.
+    unsafe fn post_mad(&mut self, to: Lid, _mad: &[u8; MAD_LEN], buffer: Buffer) {
+        // SAFETY: it lies in the window, and nothing writes a pending request.
+        let request = self.reach(buffer).map(|memory| unsafe { memory.as_ref() });
+        if let Ok(Ok(request)) = request.map(TryFrom::try_from) {
+            self.send_mad(to, request);
         }
     }
 

@@ -378,24 +378,52 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
     /// Asks the subnet administrator, again if need be, until it answers.
     pub fn ask(&mut self, method: Method, mask: u64, record: Record) -> Result<Mad, Stop> {
         require!(self.port.sm_lid.is_unicast(), "the port has no subnet manager");
+        let free = (0..SLOTS).find(|&slot| self.sending.iter().all(|&(busy, _)| busy != slot));
+        let slot = free.ok_or(Stop::Failed("no send slot is free for a request".into()))?;
         let mut bytes = [0; MAD_LEN];
         for pause in 0..PATIENCE {
             if pause % (PATIENCE / 4) == 0 {
                 self.transaction += 1;
                 let transaction = self.transaction.into();
-                let request = Mad { method, status: Status::OK, transaction, mask, record };
-                self.adapter.send_mad(self.port.sm_lid, &request.emit());
+                self.post_mad(
+                    slot,
+                    &Mad { method, status: Status::OK, transaction, mask, record },
+                )?;
             }
             while self.adapter.receive_mad(&mut bytes) {
-                let answer = Mad::parse(&bytes).filter(|answer| answer.method.is_response());
-                let answer = answer.ok_or(Stop::Failed("receive_mad gave no SA answer".into()))?;
-                if answer.transaction as u32 == self.transaction {
-                    return Ok(answer);
+                let mad = Mad::parse(&bytes).filter(|mad| mad.method.is_response());
+                let mad = mad.ok_or(Stop::Failed("receive_mad gave no SA answer".into()))?;
+                if mad.transaction as u32 == self.transaction {
+                    return Ok(mad);
                 }
             }
             (self.wait)();
         }
         Err(never_came("the subnet administrator's answer"))
+    }
+
+    /// Sends a request from a free slot, and spoils it as soon as the adapter says that it has been
+    /// read. A device that reads it later gets no answer.
+    fn post_mad(&mut self, slot: usize, request: &Mad) -> Result<(), Stop> {
+        // SAFETY: the slot is not posted, and `new` checked the region's length.
+        let bytes = unsafe { slot_bytes(&mut self.regions.send, slot) };
+        let mad = bytes.first_chunk_mut().expect("a slot is longer than a MAD");
+        *mad = request.emit();
+        let mad = &raw mut *mad;
+        let buffer = buffer(&self.regions.send, slot, MAD_LEN);
+        // SAFETY: `buffer` names `mad`, which is next written below, when nothing is pending. If
+        // that never happens, the check ends and the adapter is dropped.
+        unsafe { self.adapter.post_mad(self.port.sm_lid, &*mad, buffer) };
+        for _ in 0..PATIENCE {
+            if self.adapter.pending_mads() == 0 {
+                // SAFETY: as above.
+                unsafe { mad.write([POISON; MAD_LEN]) };
+                return Ok(());
+            }
+            self.poll()?;
+            (self.wait)();
+        }
+        Err(never_came("the end of a pending request"))
     }
 
     /// Takes everything down in the order that the contract asks for.

@@ -106,8 +106,8 @@ pub unsafe trait Adapter {
     /// has been polled.
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize;
 
-    /// Fills the start of `completions`, and returns how many there were. An error stands for a
-    /// negative result from the completion queue.
+    /// Fills the start of `completions`, and returns how many there were. An error, such as a
+    /// negative result from the completion queue, ends the link and becomes its cause.
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error>;
 
     /// Takes the next event. A link calls this in every poll, so finding none should be cheap.

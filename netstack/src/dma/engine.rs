@@ -5,13 +5,14 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::contract::Adapter;
-use super::pool::{Owner, Pool, Receiving, Sending, Slot};
+use super::contract::{Adapter, MAD_LEN, Management};
+use super::mads::Mads;
+use super::pool::{MAD_SHARE, Owner, Pool, Receiving, Sending, Slot};
 use super::work::{
     AddressHandle, Completion, ReceiveRequest, Received, SendRequest, WorkError, WorkId,
 };
 use crate::wire::datagram::{ENCAPSULATION_LEN, GRH_LEN};
-use crate::{Error, ErrorKind, Mtu, QKey, Qpn};
+use crate::{Error, ErrorKind, Lid, Mtu, QKey, Qpn};
 
 /// Where an IP or ARP packet starts in its slot: on a cache line, with room before it for either
 /// side's headers.
@@ -20,8 +21,6 @@ pub const PACKET: usize = 64;
 pub const PAYLOAD: usize = PACKET - ENCAPSULATION_LEN;
 /// Where a receive buffer starts.
 pub const GRH: usize = PAYLOAD - GRH_LEN;
-/// Room behind the largest packet, for translation to grow into.
-const TAILROOM: usize = 64;
 
 /// Completions fetched, and receives posted, in one call.
 pub const BATCH: usize = 64;
@@ -50,6 +49,7 @@ pub enum Done {
 pub struct Dma<A> {
     pub send: Pool<Sending>,
     pub receive: Pool<Receiving>,
+    pub mads: Mads,
     adapter: A,
     receive_range: Range<usize>,
     staged_sends: Vec<SendRequest>,
@@ -62,18 +62,20 @@ pub struct Dma<A> {
 
 impl<A: Adapter> Dma<A> {
     pub fn new(mut adapter: A, sends: u16, receives: u16, mtu: Mtu) -> Result<Self, Error> {
-        let slot_len = PACKET + mtu.bytes() + TAILROOM;
+        let slot_len = PACKET + mtu.bytes();
         let [send_bytes, receive_bytes] =
-            [sends, receives].map(|slots| usize::from(slots).saturating_mul(slot_len));
+            [sends, receives].map(|slots| usize::from(slots).saturating_mul(slot_len + MAD_SHARE));
         let regions = adapter.register(send_bytes, receive_bytes, sends.into(), receives.into())?;
-        // SAFETY: the regions come from the adapter, which lives beside the pools and is never replaced.
-        let pools = unsafe {
-            (
-                Pool::new(regions.send, sends, slot_len),
-                Pool::new(regions.receive, receives, slot_len),
-            )
+        let divide = || {
+            // SAFETY: the regions come from the adapter, which lives beside these three and is
+            // never replaced. Each gets parts of its own.
+            unsafe {
+                let (send, requests) = Pool::new(regions.send, sends, slot_len)?;
+                let (receive, answer) = Pool::new(regions.receive, receives, slot_len)?;
+                Some((send, receive, Mads::new(requests, &answer)?))
+            }
         };
-        let (Some(send), Some(receive)) = pools else {
+        let Some((send, receive, mads)) = divide() else {
             return Err(Error::new(
                 ErrorKind::Memory,
                 format!(
@@ -85,6 +87,7 @@ impl<A: Adapter> Dma<A> {
         Ok(Self {
             send,
             receive,
+            mads,
             adapter,
             receive_range: GRH..PAYLOAD + mtu.bytes(),
             staged_sends: Vec::with_capacity(sends.into()),
@@ -110,6 +113,14 @@ impl<A: Adapter> Dma<A> {
 
     pub fn posted_sends(&self) -> usize {
         self.posted_sends
+    }
+
+    /// Whether only the adapter holds up this slot's send: it has taken it, or refuses it with
+    /// nothing else to do.
+    pub fn is_with_adapter(&self, index: usize) -> bool {
+        let is_next = |request: &SendRequest| request.id == work_id(SEND_TAG, index);
+        self.send.is_posted(index)
+            || (self.posted_sends == 0 && self.staged_sends.first().is_some_and(is_next))
     }
 
     #[inline(always)]
@@ -199,19 +210,12 @@ impl<A: Adapter> Dma<A> {
     /// Fetches a batch of completions, each of which is then given to [`Dma::finish`].
     pub fn fetch(&mut self) -> Result<usize, Error> {
         self.unread = 0..0;
-        match self.adapter.poll(&mut self.completions) {
-            Ok(count) if count <= BATCH => {
-                self.unread = 0..count;
-                Ok(count)
-            }
-            Ok(count) => {
-                Err(incoherent(format_args!("a poll for {BATCH} completions gave {count}")))
-            }
-            Err(error) if error.kind() == ErrorKind::AdapterGone => Err(error),
-            Err(error) => {
-                Err(incoherent(format_args!("a negative poll result ({})", error.cause())))
-            }
+        let count = self.adapter.poll(&mut self.completions)?;
+        if count > BATCH {
+            return Err(incoherent(format_args!("a poll for {BATCH} completions gave {count}")));
         }
+        self.unread = 0..count;
+        Ok(count)
     }
 
     /// Takes back the slot of the batch's next completion. `None` if no working adapter could have
@@ -254,6 +258,23 @@ impl<A: Adapter> Dma<A> {
         self.send.count(Owner::Staged) == self.staged_sends.len()
             && self.send.count(Owner::Posted) == self.posted_sends
             && self.receive.count(Owner::Staged) == 0
+    }
+}
+
+impl<A: Adapter + Management> Dma<A> {
+    pub fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]) {
+        self.mads.send(&mut self.adapter, to, mad);
+    }
+
+    #[inline]
+    pub fn post_waiting_mads(&mut self) {
+        if self.mads.has_waiting() {
+            self.mads.post_waiting(&mut self.adapter);
+        }
+    }
+
+    pub fn receive_mad(&mut self) -> Option<[u8; MAD_LEN]> {
+        self.mads.receive(&mut self.adapter)
     }
 }
 

@@ -11,6 +11,10 @@ use super::region::Region;
 use super::work::Buffer;
 use crate::report::PoolUse;
 
+/// Registered for each slot, but gathered behind the last for management datagrams. The smallest
+/// pool, of four slots, thus has room for one.
+pub(super) const MAD_SHARE: usize = 64;
+
 /// Marks the pool that the adapter reads.
 pub enum Sending {}
 /// Marks the pool that the adapter writes.
@@ -50,19 +54,20 @@ pub struct Pool<D> {
 unsafe impl<D> Send for Pool<D> {}
 
 impl<D> Pool<D> {
-    /// `None` if the region is too short.
+    /// Also returns what the slots leave of the region. `None` if it is too short.
     ///
     /// # Safety
     ///
     /// The region is as `Adapter::register` guarantees for as long as the pool is used.
-    pub(super) unsafe fn new(region: Region, slots: u16, slot_len: usize) -> Option<Self> {
-        (region.memory.len() >= usize::from(slots).checked_mul(slot_len)?).then(|| Self {
-            region,
-            slot_len,
-            owners: alloc::vec![Owner::Free; usize::from(slots)].into(),
-            free: (0..slots).rev().collect(),
-            direction: PhantomData,
-        })
+    pub(super) unsafe fn new(
+        region: Region,
+        slots: u16,
+        slot_len: usize,
+    ) -> Option<(Self, Region)> {
+        let (region, rest) = region.split(usize::from(slots).checked_mul(slot_len)?)?;
+        let owners = alloc::vec![Owner::Free; usize::from(slots)].into();
+        let free = (0..slots).rev().collect();
+        Some((Self { region, slot_len, owners, free, direction: PhantomData }, rest))
     }
 
     pub fn slots(&self) -> usize {
@@ -86,7 +91,7 @@ impl<D> Pool<D> {
 
     /// Takes one slot in particular, if it is free.
     pub fn take_at(&mut self, index: usize) -> Option<Slot<D>> {
-        let position = self.free.iter().position(|&free| usize::from(free) == index)?;
+        let position = self.free.iter().rposition(|&free| usize::from(free) == index)?;
         let index = self.free.remove(position);
         self.claim(index, Owner::Free)
     }
@@ -148,6 +153,10 @@ impl<D> Pool<D> {
         *owner = to;
     }
 
+    pub(super) fn is_posted(&self, index: usize) -> bool {
+        self.owners[index] == Owner::Posted
+    }
+
     pub(super) fn count(&self, owner: Owner) -> usize {
         self.owners.iter().filter(|&&other| other == owner).count()
     }
@@ -156,7 +165,7 @@ impl<D> Pool<D> {
     pub fn usage(&self, parked: usize) -> PoolUse {
         PoolUse {
             slots: self.slots(),
-            slot_bytes: self.slot_len,
+            slot_bytes: self.slot_len + MAD_SHARE,
             free: self.count(Owner::Free),
             held: self.count(Owner::Held) + self.count(Owner::Staged) - parked,
             parked,

@@ -56,6 +56,20 @@ impl Region {
     pub const fn new(memory: NonNull<[u8]>, address: DeviceAddress, lkey: LKey) -> Self {
         Self { memory, address, lkey }
     }
+
+    /// The first `len` bytes and the rest, if it is that long.
+    pub(super) fn split(self, len: usize) -> Option<(Self, Self)> {
+        let (start, rest_len) = (self.memory.cast::<u8>(), self.memory.len().checked_sub(len)?);
+        let rest = NonNull::new(start.as_ptr().wrapping_add(len))?;
+        Some((
+            Self::new(NonNull::slice_from_raw_parts(start, len), self.address, self.lkey),
+            Self::new(
+                NonNull::slice_from_raw_parts(rest, rest_len),
+                self.address.offset(len),
+                self.lkey,
+            ),
+        ))
+    }
 }
 
 /// The memory of a link's two pools.

@@ -39,9 +39,9 @@ impl<A: Adapter + Management> Link<A> {
         &self.parts.cx.counters
     }
 
-    /// What the DMA probe showed, once it has passed.
+    /// What the DMA probe showed, once it has passed, and unless a fault has been found since.
     pub fn probe(&self) -> Option<report::Probe> {
-        self.probe.result()
+        self.probe.result().filter(|_| self.health.fault().is_none())
     }
 
     /// The first work request that failed after the probe. Later ones are only counted.

@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use super::transport::SEND_PATIENCE;
 use crate::wire::mad::Status;
 use crate::{Error, Gid, Lid, Mtu, PKey, Rate};
 
@@ -13,7 +14,8 @@ pub enum LinkState {
     Up,
     /// It has none, and will come up by itself once the reason is gone.
     Down(DownReason),
-    /// It will not come up: the DMA path is broken, or the adapter is gone. Drop the link.
+    /// It will not come up: the DMA path was broken from the start, the adapter's completions
+    /// cannot be trusted, or the adapter is gone. Drop the link.
     Failed(Error),
 }
 
@@ -78,6 +80,10 @@ pub enum DownReason {
     SlotsTooSmall(Mtu),
     /// The adapter refused something that the link needs.
     Adapter(Error),
+    /// The DMA path has broken since the link came up. The probe is repeated until it passes.
+    DmaFault(Error),
+    /// Sends do not complete, though their queue pair was reset. The probe is repeated until it passes.
+    SendQueueStuck,
 }
 
 impl DownReason {
@@ -96,6 +102,8 @@ impl DownReason {
             Self::JoinRefused { .. } => "join_refused",
             Self::SlotsTooSmall(_) => "slots_too_small",
             Self::Adapter(_) => "adapter",
+            Self::DmaFault(_) => "dma_fault",
+            Self::SendQueueStuck => "send_queue_stuck",
         }
     }
 
@@ -131,7 +139,10 @@ impl DownReason {
                 "lower the group's MTU to 4096 or less in the Omni-Path fabric manager's configuration"
             }
             Self::SlotsTooSmall(_) => "raise the link's max_mtu",
-            Self::Adapter(error) => error.remedy(),
+            Self::Adapter(error) | Self::DmaFault(error) => error.remedy(),
+            Self::SendQueueStuck => {
+                "see the kernel's log and the port's XmitWait counter (perfquery), or reset the adapter"
+            }
         }
     }
 }
@@ -173,7 +184,11 @@ impl fmt::Display for Cause<'_> {
             DownReason::SlotsTooSmall(mtu) => {
                 write!(f, "the broadcast group's MTU of {mtu} does not fit the pools' slots")
             }
-            DownReason::Adapter(error) => f.write_str(error.cause()),
+            DownReason::Adapter(error) | DownReason::DmaFault(error) => f.write_str(error.cause()),
+            DownReason::SendQueueStuck => write!(
+                f,
+                "the send queue is stuck: sends do not complete in {SEND_PATIENCE} s, even after a reset"
+            ),
         }
     }
 }

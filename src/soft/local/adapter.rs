@@ -2,18 +2,20 @@
 #![allow(unsafe_code)]
 
 use ipoib_netstack::adapter::{
-    Adapter, AddressHandle, Completion, Event, MAD_LEN, Management, Path, PortInfo, QueueConfig,
-    ReceiveRequest, Regions, SendRequest,
+    Adapter, AddressHandle, Buffer, Completion, Event, MAD_LEN, Management, Path, PortInfo,
+    QueueConfig, ReceiveRequest, Regions, SendRequest,
 };
 use ipoib_netstack::{Gid, Lid, PKey, Qpn};
+use smoltcp::time::Duration;
 
 use super::config::PortId;
-use super::subnet::{Fabric, Subnet};
+use super::subnet::{Client, Fabric, Subnet};
 use crate::Error;
 use crate::soft::hca::forward::forward_to_hca;
 use crate::soft::hca::{Attributes, Hca, is_ordinary, next_qpn};
 
-/// An adapter on a [`Fabric`]. It reads sends and fills receives only in its `poll`.
+/// An adapter on a [`Fabric`]. It reads sends and fills receives only in its `poll`, and reads
+/// posted requests only there or when it is asked for an answer.
 ///
 /// Dropping it is like a process exiting: the port stays, with its memberships.
 #[derive(Debug)]
@@ -63,7 +65,7 @@ fn unused_qpn(subnet: &mut Subnet, id: PortId, hint: Qpn) -> Qpn {
 }
 
 // SAFETY: the regions are disjoint parts of a mapping that is released only in `drop`. The device
-// is this thread inside `poll`, where it touches only posted buffers, after checking their range.
+// is this thread inside a call, where it touches only posted buffers, after checking their range.
 unsafe impl Adapter for LocalPort {
     forward_to_hca!();
 
@@ -72,6 +74,14 @@ unsafe impl Adapter for LocalPort {
         let number = unused_qpn(&mut subnet, self.id, config.qpn_hint);
         let (hca, port) = subnet.adapter(self.id);
         hca.open_queue(port, number, config)
+    }
+
+    fn stop_queue(&mut self, queue: Qpn) {
+        let mut subnet = self.fabric.lock();
+        let client = subnet.client(self.id);
+        client.hca.stop_queue(queue);
+        // All queues' sends complete in one order here, so none may hold up the flush.
+        client.sends_due.iter_mut().for_each(|due| *due = Duration::ZERO);
     }
 
     unsafe fn post_send(&mut self, requests: &[SendRequest]) -> usize {
@@ -98,8 +108,24 @@ impl Management for LocalPort {
         self.fabric.lock().send_mad(self.id, to, mad);
     }
 
+    unsafe fn post_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN], buffer: Buffer) {
+        let mut subnet = self.fabric.lock();
+        let Client { hca, requests, .. } = subnet.client(self.id);
+        if !hca.read_mad(&buffer).is_some_and(|named| std::ptr::eq(named, mad)) {
+            hca.counters.protection_errors += 1;
+        } else if !hca.is_gone() {
+            requests.push_back((to, buffer, *mad));
+        }
+    }
+
+    fn pending_mads(&mut self) -> usize {
+        self.fabric.lock().client(self.id).requests.len()
+    }
+
     fn receive_mad(&mut self, mad: &mut [u8; MAD_LEN]) -> bool {
-        let answer = self.fabric.lock().client(self.id).answers.pop_front();
+        let mut subnet = self.fabric.lock();
+        subnet.read_requests(self.id);
+        let answer = subnet.client(self.id).answers.pop_front();
         answer.map(|answer| *mad = answer.emit()).is_some()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ipoib_netstack::adapter::{Event, MAD_LEN, PortState};
+use ipoib_netstack::adapter::{Buffer, Event, MAD_LEN, PortState};
 use ipoib_netstack::internal::wire::datagram::Envelope;
 use ipoib_netstack::internal::wire::mad::{Mad, Method, PathRecord, Record, Status};
 use ipoib_netstack::{Gid, Lid, Qpn};
@@ -41,6 +41,8 @@ pub(super) struct Client {
     /// The [`Subnet::age`] at which each posted send may be read.
     pub(super) sends_due: VecDeque<Duration>,
     pub(super) inbox: VecDeque<Packet>,
+    /// Requests that are yet to be read, each with what it held when it was posted.
+    pub(super) requests: VecDeque<(Lid, Buffer, [u8; MAD_LEN])>,
     pub(super) answers: VecDeque<Mad>,
 }
 
@@ -176,7 +178,7 @@ impl Subnet {
     /// Takes an adapter off its port, with whatever was on its way in or out.
     pub(super) fn unplug(&mut self, id: PortId) {
         let client = &mut self.clients[id.0];
-        (client.sends_due, client.inbox, client.answers) = Default::default();
+        (client.sends_due, client.inbox, client.requests, client.answers) = Default::default();
         client.hca.remove();
         self.ports[client.port].adapters.retain(|&other| other != id);
     }
@@ -195,6 +197,7 @@ impl Subnet {
 
     /// Reads the sends that are due, and fills posted receives.
     pub(super) fn run_adapter(&mut self, id: PortId) {
+        self.read_requests(id);
         let client = &mut self.clients[id.0];
         let due = client.sends_due.iter().take_while(|&&due| due <= self.age).count();
         client.sends_due.drain(..due);
@@ -303,6 +306,18 @@ impl Subnet {
             Cargo::Packet(packet) if client.inbox.len() < BACKLOG => client.inbox.push_back(packet),
             Cargo::Answer(mad) if client.answers.len() < BACKLOG => client.answers.push_back(mad),
             _ => client.hca.counters.drop_no_recv += 1,
+        }
+    }
+
+    /// Reads the posted requests, which must not have changed meanwhile.
+    pub(super) fn read_requests(&mut self, id: PortId) {
+        while let Some((to, buffer, posted)) = self.client(id).requests.pop_front() {
+            let hca = &mut self.client(id).hca;
+            if hca.read_mad(&buffer) == Some(&posted) {
+                self.send_mad(id, to, &posted);
+            } else {
+                hca.counters.contract_violations += 1;
+            }
         }
     }
 

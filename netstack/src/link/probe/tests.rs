@@ -1,6 +1,7 @@
 //! The probe on a bare transport.
 
-use super::{DmaProbe, Outcome, ROUNDS, SAMPLES};
+use super::run::{ROUNDS, SAMPLES};
+use super::{DmaProbe, Outcome};
 use crate::adapter::WorkError;
 use crate::link::transport::Context;
 use crate::link::transport::tests::Loopback;

@@ -27,8 +27,8 @@ impl<A: Adapter> Transport<A> {
     pub fn finish(&mut self) -> Option<Finished> {
         match self.dma.finish()? {
             Done::Sent(slot) => {
-                let InFlight { queue, len, .. } = self.end_send(slot)?;
-                Some(Finished::Sent { queue, len })
+                let InFlight { handle, len, .. } = self.end_send(slot)?;
+                Some(Finished::Sent { handle, len })
             }
             Done::Received(slot, received) => Some(Finished::Received(slot, received)),
             Done::SendFailed(slot, error) => self.end_failed_send(slot, error),
@@ -58,8 +58,8 @@ impl<A: Adapter> Transport<A> {
     fn end_failed_send(&mut self, slot: Slot<Sending>, error: WorkError) -> Option<Finished> {
         let index = slot.index();
         self.stall(Some(self.qpn(self.in_flight[index]?.queue)));
-        let queue = self.end_send(slot)?.queue;
-        Some(Finished::SendFailed { queue, slot: index, error })
+        let handle = self.end_send(slot)?.handle;
+        Some(Finished::SendFailed { handle, slot: index, error })
     }
 
     /// Sends from a queue pair to itself, with the CPU copying the payload to the adapter. Returns
@@ -70,7 +70,8 @@ impl<A: Adapter> Transport<A> {
         bytes: Range<usize>,
         (queue, handle): (QueueId, HandleId),
     ) -> Option<Finished> {
-        let to = self.keep_alive(&slot, InFlight { queue, handle, len: bytes.len() as u32 });
+        let to =
+            self.keep_alive(&slot, InFlight { queue, handle, len: bytes.len() as u32, age: 0 });
         let refused = self.dma.post_inline(slot, bytes, to)?;
         self.end_failed_send(refused, WorkError::Operation)
     }
@@ -99,8 +100,8 @@ impl<A: Adapter> Transport<A> {
         if self.first_failure.is_none() {
             let failure = self.first_failure.insert(WorkFailure { operation, slot, error });
             log::error!(
-                "{failure}; restarting the queue pair. Later failures are only counted: \
-                 if they go on, run `ipoib doctor`"
+                "{failure}; restarting the queue pair. Later failures are only counted, \
+                 and the link goes down if the DMA probe finds a fault"
             );
         }
     }

@@ -3,14 +3,17 @@
 
 mod completions;
 mod queues;
+mod watchdog;
 
 use alloc::boxed::Box;
 use core::ops::Range;
 
-use smoltcp::time::Instant;
+use smoltcp::time::{Duration, Instant};
 
+pub use self::watchdog::PATIENCE as SEND_PATIENCE;
 use super::ids::StationId;
 use super::table::{Id, Keyed, Slab, Table};
+use super::time::{Timer, earliest};
 use crate::adapter::{Adapter, AddressHandle, Event, MAD_LEN, Management, Path, PortInfo};
 use crate::adapter::{Received, WorkError};
 use crate::dma::engine::{Addressing, BATCH, Dma};
@@ -21,6 +24,8 @@ use crate::{Config, Counters, Error, Gid, Lid, PKey, QKey, Qpn};
 
 /// The most receive slots kept back for frames that the link writes itself.
 const RESERVE: usize = 8;
+/// No wake-up says that the adapter has read a request, so one that waits is tried this often.
+const MAD_RETRY: Duration = Duration::from_millis(1);
 
 /// Sees every datagram and MAD, in both directions.
 pub type Observer = Box<dyn FnMut(&Envelope, &[u8]) + Send>;
@@ -68,13 +73,15 @@ struct InFlight {
     queue: QueueId,
     handle: HandleId,
     len: u32,
+    /// How many of the watchdog's ticks have found it with the adapter.
+    age: u8,
 }
 
 /// A completed work request. Only a received datagram's slot is not yet back in its pool.
 pub enum Finished {
-    Sent { queue: QueueId, len: u32 },
+    Sent { handle: HandleId, len: u32 },
     Received(Slot<Receiving>, Received),
-    SendFailed { queue: QueueId, slot: usize, error: WorkError },
+    SendFailed { handle: HandleId, slot: usize, error: WorkError },
     ReceiveFailed { slot: usize, error: WorkError },
 }
 
@@ -96,6 +103,7 @@ pub struct Transport<A> {
     in_flight: Box<[Option<InFlight>]>,
     /// Whether some queue pair awaits a restart. Nothing is posted meanwhile.
     is_stalled: bool,
+    watchdog: Timer,
     first_failure: Option<WorkFailure>,
     observer: Option<Observer>,
 }
@@ -114,6 +122,7 @@ impl<A: Adapter> Transport<A> {
             handles: Slab::new(handles + spare),
             in_flight: alloc::vec![None; sends].into(),
             is_stalled: false,
+            watchdog: Timer::default(),
             first_failure: None,
             observer: None,
         })
@@ -183,6 +192,16 @@ impl<A: Adapter> Transport<A> {
         self.dma.posted_sends()
     }
 
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        // Staged sends behind posted ones wait for a completion, not for the clock.
+        let sends = match (self.dma.staged_sends(), self.dma.posted_sends()) {
+            (0, 0) => None,
+            (_, 0) => Some(now),
+            _ => self.watchdog.due(),
+        };
+        earliest([sends, self.dma.mads.has_waiting().then(|| now + MAD_RETRY)])
+    }
+
     /// Makes a work request of a slot's `bytes`, for the next post.
     #[inline(always)]
     pub fn stage(
@@ -191,7 +210,8 @@ impl<A: Adapter> Transport<A> {
         bytes: Range<usize>,
         (queue, handle, remote_qpn): (QueueId, HandleId, Qpn),
     ) {
-        let to = self.keep_alive(&slot, InFlight { queue, handle, len: bytes.len() as u32 });
+        let to =
+            self.keep_alive(&slot, InFlight { queue, handle, len: bytes.len() as u32, age: 0 });
         self.dma.stage_send(slot, bytes, Addressing { remote_qpn, ..to });
     }
 
@@ -312,15 +332,16 @@ impl<A: Adapter> Transport<A> {
 impl<A: Adapter + Management> Transport<A> {
     pub fn send_mad(&mut self, mad: &[u8; MAD_LEN]) {
         self.observe_mad(self.port.lid, self.port.sm_lid, mad);
-        self.dma.control().send_mad(self.port.sm_lid, mad);
+        self.dma.send_mad(self.port.sm_lid, mad);
+    }
+
+    #[inline]
+    pub fn post_waiting_mads(&mut self) {
+        self.dma.post_waiting_mads();
     }
 
     pub fn receive_mad(&mut self) -> Option<[u8; MAD_LEN]> {
-        let mut mad = [0; MAD_LEN];
-        self.dma.control().receive_mad(&mut mad).then(|| {
-            self.observe_mad(self.port.sm_lid, self.port.lid, &mad);
-            mad
-        })
+        self.dma.receive_mad().inspect(|mad| self.observe_mad(self.port.sm_lid, self.port.lid, mad))
     }
 }
 
