@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use ipoib_netstack::internal::group_mac;
+use ipoib_netstack::adapter::GlobalRoute;
+use ipoib_netstack::internal::wire::datagram::Grh;
+use ipoib_netstack::internal::{group_mac, peer_mac};
 use ipoib_netstack::{DropReason, Qpn};
 
 use crate::net::*;
@@ -144,6 +146,24 @@ fn unicast_from_an_unknown_sender_is_delivered() {
     let heard = net.delivered_one(0);
     assert_eq!(heard, frame(net.mac(0), source(&heard), &packet));
     assert!(source(&heard).is_unicast());
+}
+
+#[test]
+fn senders_behind_a_router_share_a_lid_and_are_told_apart_by_their_gids() {
+    let mut net = Net::of(1);
+    let peers = [7, 8].map(|guid| Stranger::new(9, guid, 0x48));
+    let packet = encapsulated(&udp(ip(7).into(), ip(0).into(), 9, b"routed"));
+    let sources = [0, 0, 1, 1, 0].map(|index| {
+        let (peer, own) = (peers[index], net.address(0));
+        let mut envelope = peer.envelope(net.link(0).port().lid, own);
+        let mut route = GlobalRoute::default();
+        route.gid = own.gid;
+        envelope.grh = Some(Grh { source: peer.address.gid, route });
+        net.fabric.inject(net.id(0), &envelope, &packet);
+        net.poll_until_quiet();
+        source(&net.delivered_one(0))
+    });
+    assert_eq!(sources, [0, 0, 1, 1, 0].map(|index| peer_mac(peers[index].address)));
 }
 
 #[test]

@@ -49,6 +49,45 @@ fn a_port_of_our_own_can_leave_a_group_that_its_listener_no_longer_answers_for()
 }
 
 #[test]
+fn a_guest_that_answers_no_query_keeps_its_group_until_it_leaves() {
+    const BLOCK_OLD_SOURCES: u8 = 6;
+    for group in ["239.1.2.3", "ff05::1:3"] {
+        let mut net = Net::of(2);
+        net.send(0, &report(guest(1), group, true));
+        net.send(0, &record(guest(1), group, BLOCK_OLD_SOURCES));
+        net.send(0, &answer(guest(2), group));
+        net.send(0, &report(guest(2), group, false));
+        net.run(seconds(900));
+        assert!(net.group_reaches(1, group, 0));
+        net.send(0, &report(guest(1), group, false));
+        net.run(seconds(5));
+        assert!(!net.group_reaches(1, group, 0));
+    }
+}
+
+#[test]
+fn a_guest_that_answers_ends_a_group_by_blocking_its_last_source() {
+    const BLOCK_OLD_SOURCES: u8 = 6;
+    let mut net = Net::of(2);
+    net.send(0, &answer(guest(1), "232.1.2.3"));
+    net.send(0, &record(guest(1), "232.1.2.3", BLOCK_OLD_SOURCES));
+    net.run(seconds(5));
+    assert!(!net.group_reaches(1, "232.1.2.3", 0));
+}
+
+/// RFC 4541 §2.1.2.
+#[test]
+fn a_group_in_224_0_0_x_outlasts_silence_about_it() {
+    let mut net = Net::of(2);
+    net.send(0, &report(guest(1), "224.0.0.18", true));
+    for _ in 0..6 {
+        net.send(0, &answer(guest(1), "239.1.2.4"));
+        net.run(seconds(125));
+    }
+    assert!(net.group_reaches(1, "224.0.0.18", 0));
+}
+
+#[test]
 fn case_17_running_out_of_mlids_spares_unicast_and_heals() {
     let mut net = Net::of(2);
     net.fabric.set_mlid_limit(Some(3));

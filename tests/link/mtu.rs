@@ -81,6 +81,52 @@ fn case_21_ipv4_without_df_is_fragmented_even_with_its_checksum_left_to_us() {
 }
 
 #[test]
+fn udp_segments_over_the_mtu_are_fragmented_unless_that_is_forbidden() {
+    let mut net = Net::of(2);
+    let peer = net.introduce(0, 1);
+    let (whole, mac) = (udp_of(28 + 9500, true), net.mac(0));
+    let offload = Offload { gso_type: Offload::GSO_UDP_L4, gso_size: 4500, ..Offload::default() };
+    net.link(0).send_offloaded(&frame(peer, mac, &whole), &offload, &mut 0).unwrap();
+    net.poll_until_quiet();
+    let frames = net.delivered(1);
+    let datagrams: Vec<_> = frames.chunk_by(|a, b| a[18..20] == b[18..20]).collect();
+    assert_eq!(datagrams.iter().map(|it| it.len()).collect::<Vec<_>>(), [3, 3, 1]);
+    for (fragments, data) in datagrams.iter().zip(whole[28..].chunks(4500)) {
+        let mut joined = Vec::new();
+        for (index, fragment) in fragments.iter().enumerate() {
+            let more = if index + 1 < fragments.len() { 0x2000 } else { 0 };
+            assert_eq!(fragment[20..22], (more | (joined.len() as u16 / 8)).to_be_bytes());
+            assert_eq!(fragment[16..18], (fragment.len() as u16 - 14).to_be_bytes());
+            assert_eq!(checksum(&fragment[14..34]), 0);
+            joined.extend_from_slice(&fragment[34..]);
+        }
+        assert_eq!(joined, udp(ip(0).into(), ip(1).into(), 9, data)[20..]);
+    }
+    for packet in [dont_fragment(whole), udp_of(48 + 9500, false)] {
+        let sent = net.link(0).send_offloaded(&frame(peer, mac, &packet), &offload, &mut 0);
+        assert_eq!(sent, Err(SendError::Dropped(DropReason::TooBig)));
+    }
+}
+
+#[test]
+fn segments_that_the_host_refuses_as_one_are_offered_singly() {
+    let mut net = Net::of(1);
+    let envelope = Stranger::new(9, 9, 0x99).envelope(net.link(0).port().lid, net.address(0));
+    let packets =
+        [0, 100, 200].map(|at| dont_fragment(tcp(ip(9).into(), ip(0).into(), at, &[7; 100])));
+    packets
+        .iter()
+        .for_each(|packet| net.fabric.inject(net.id(0), &envelope, &encapsulated(packet)));
+    let (now, mut taken) = (net.fabric.now(), Vec::new());
+    net.link(0).poll(now);
+    while net.link(0).receive_coalesced(Merging::Tcp, |_, parts| {
+        taken.extend((parts.len() == 1).then(|| parts[0][14..].to_vec()));
+        parts.len() == 1
+    }) {}
+    assert_eq!((&taken[..], net.dropped(0, DropReason::HostRefused)), (&packets[..], 0));
+}
+
+#[test]
 fn a_frame_of_more_segments_than_slots_is_resumed_and_merged_again() {
     let mut net = Net::of(2);
     let peer = net.introduce(0, 1);

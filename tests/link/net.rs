@@ -51,6 +51,7 @@ pub fn config(change: impl FnOnce(&mut Config)) -> Config {
 
 impl Net {
     pub fn empty() -> Self {
+        crate::warnings::start_keeping();
         let (fabric, wire) = (Fabric::new(1), Arc::<Mutex<Vec<_>>>::default());
         let tapped = wire.clone();
         fabric.set_tap(move |envelope, payload| {

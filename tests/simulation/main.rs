@@ -5,9 +5,11 @@
 //!
 //! `IPOIB_SIM_STEPS` sets how long it runs, and `IPOIB_SIM_SEED` the first world's seed.
 
+mod crowd;
 mod faults;
 mod host;
 mod node;
+
 mod world;
 
 use std::{env, thread};

@@ -184,18 +184,19 @@ impl Attendance {
             let spare = guests().filter(|&(id, station)| is_spare(id, station));
             spare.max_by_key(|(_, station)| station.admitted).map(|(id, _)| id)
         };
-        let is_mute = |station: &Station| station.answers == Answers::None;
         let is_absent = |station: &Station| evidence.is_absent(station);
+        let is_stale = |it: &Station| is_absent(it) && it.quiet_since() + self.idle <= now;
+        // A few that never answer are guests with firewalls. Many are a flood, or have left.
+        let of_many = |share: usize, is_one: &dyn Fn(&Station) -> bool| {
+            let is_many = guests().filter(|(_, it)| is_one(it)).count() > stations.len() / share;
+            newest(&|_, station| is_many && is_one(station))
+        };
         let has_left = newest(&|_, station| evidence.has_left(station));
         let victim = has_left
             .or_else(|| newest(&|id, it| is_absent(it) && evidence.is_dispensable(id, it)))
-            .or_else(|| newest(&|_, it| is_absent(it) && it.quiet_since() + self.idle <= now))
             .or_else(|| newest(&|id, it| is_real && evidence.is_dispensable(id, it)))
-            .or_else(|| {
-                let mute_hold_most =
-                    2 * guests().filter(|(_, it)| is_mute(it)).count() > stations.len();
-                newest(&|_, station| is_real && mute_hold_most && is_mute(station))
-            })
+            .or_else(|| of_many(8, &is_stale))
+            .or_else(|| of_many(2, &|station| is_real && station.answers == Answers::None))
             .or_else(|| {
                 let fullest = fuller_port(guests().map(|(_, it)| bridge.port_of(it.mac)), port?)?;
                 newest(&|_, station| bridge.port_of(station.mac) == Some(fullest))
