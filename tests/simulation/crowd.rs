@@ -155,7 +155,7 @@ fn quiet_guests_keep_their_service_among_a_flood_and_visitors() {
             Host::new(VISITOR, mac(3, visit.into()), None, now);
         // The residents go unused for longer than the idle time between checks.
         let mut flows = vec![(VISITOR, PEER, Flow::Unicast6)];
-        flows.extend(residents.iter().filter(|_| visit % 6 == 5));
+        flows.extend(residents.iter().filter(|&&(_, to, _)| visit % 6 == u32::from(to)));
         crowd.assert_arrive(&flows);
         assert_eq!(crowd.queue_pairs(), queue_pairs);
     }
