@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use netlink_packet_core::{DefaultNla, NLM_F_DUMP, NlasIterator, parse_u32};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
+use rustix::{process::getpid, thread::gettid};
 
 use super::netlink::{Request, find, to_bytes};
 use crate::port::DeviceName;
@@ -46,7 +47,7 @@ impl DeviceName {
         let Some((adapter, port)) = self.in_sysfs() else { return !self.is_soft() };
         Users::of(&adapter)
             .inspect_err(|error| log::debug!("cannot list the users of {self}: {error}"))
-            .map_or(true, |users| users.may_listen(port, std::process::id()))
+            .map_or(true, |users| users.may_listen(port))
     }
 
     /// The adapter's directory and the port's number, if this names one real port.
@@ -67,8 +68,7 @@ fn lost_datagrams(adapter: &Path, port: u32) -> Option<u64> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Owner {
     KernelIpoib,
-    Process(u32),
-    /// Another module, or a process outside our PID namespace.
+    Us,
     Other,
 }
 
@@ -113,12 +113,12 @@ impl Users {
         Ok(Self { queue_pairs, kernel_interfaces, seen_down })
     }
 
-    fn may_listen(&self, port: u32, own_pid: u32) -> bool {
+    fn may_listen(&self, port: u32) -> bool {
         // Every port has this one. Old kernels hide it, and much else, from a container.
         let is_complete = self.queue_pairs.iter().any(|pair| pair.kind == Some(MANAGEMENT));
         let (idle, active): (Vec<&QueuePair>, Vec<_>) = (self.queue_pairs.iter())
             .filter(|pair| pair.kind.is_none_or(|kind| kind == DATAGRAM))
-            .filter(|pair| pair.owner != Owner::Process(own_pid))
+            .filter(|pair| pair.owner != Owner::Us)
             .partition(|pair| pair.is_reset || pair.port.is_some_and(|other| other != port));
         let idle_interfaces = idle.iter().filter(|pair| pair.owner == Owner::KernelIpoib).count();
         !is_complete
@@ -130,7 +130,12 @@ impl Users {
 fn owner(entry: &[u8]) -> Owner {
     match (find(entry, KERNEL_MODULE), find(entry, PID).map(parse_u32)) {
         (Some(b"ib_ipoib\0"), _) => Owner::KernelIpoib,
-        (_, Some(Ok(pid))) => Owner::Process(pid),
+        // The kernel names the thread that made it.
+        (_, Some(Ok(id)))
+            if [getpid(), gettid()].iter().any(|own| own.as_raw_pid() as u32 == id) =>
+        {
+            Owner::Us
+        }
         _ => Owner::Other,
     }
 }
@@ -167,31 +172,24 @@ fn list<T>(command: u16, body: &[u8], table: u16, parse: fn(&[u8]) -> T) -> io::
 mod tests {
     use super::*;
 
-    const US: u32 = 100;
-    const OURS: QueuePair = QueuePair {
-        owner: Owner::Process(US),
-        kind: Some(DATAGRAM),
-        port: Some(1),
-        is_reset: false,
-    };
+    const OURS: QueuePair =
+        QueuePair { owner: Owner::Us, kind: Some(DATAGRAM), port: Some(1), is_reset: false };
     const AGENT: QueuePair = QueuePair { owner: Owner::Other, kind: Some(MANAGEMENT), ..OURS };
     const IB0: QueuePair = QueuePair { owner: Owner::KernelIpoib, ..OURS };
 
     fn is_shared(others: &[QueuePair], kernel_interfaces: usize, seen_down: usize) -> bool {
         let queue_pairs = [&[AGENT, OURS], others].concat();
-        Users { queue_pairs, kernel_interfaces, seen_down }.may_listen(1, US)
+        Users { queue_pairs, kernel_interfaces, seen_down }.may_listen(1)
     }
 
     #[test]
     fn another_process_shares_the_port_only_with_a_datagram_queue_pair_on_it() {
         assert!(!is_shared(&[], 0, 0));
-        for owner in [Owner::Process(US + 1), Owner::Other] {
-            let theirs = QueuePair { owner, ..OURS };
-            assert!(is_shared(&[theirs], 0, 0));
-            assert!(is_shared(&[QueuePair { port: None, kind: None, ..theirs }], 0, 0));
-            assert!(!is_shared(&[QueuePair { port: Some(2), ..theirs }], 0, 0));
-            assert!(!is_shared(&[QueuePair { kind: Some(2), ..theirs }], 0, 0));
-        }
+        let theirs = QueuePair { owner: Owner::Other, ..OURS };
+        assert!(is_shared(&[theirs], 0, 0));
+        assert!(is_shared(&[QueuePair { port: None, kind: None, ..theirs }], 0, 0));
+        assert!(!is_shared(&[QueuePair { port: Some(2), ..theirs }], 0, 0));
+        assert!(!is_shared(&[QueuePair { kind: Some(2), ..theirs }], 0, 0));
     }
 
     #[test]
@@ -208,7 +206,7 @@ mod tests {
     #[test]
     fn a_port_whose_users_cannot_be_seen_counts_as_shared() {
         let users = Users { queue_pairs: vec![OURS], kernel_interfaces: 0, seen_down: 0 };
-        assert!(users.may_listen(1, US));
+        assert!(users.may_listen(1));
         let is_shared = |name: &str| name.parse::<DeviceName>().unwrap().is_shared();
         assert!(is_shared("no_such_hca:1") && is_shared("auto") && !is_shared("soft:1"));
     }
