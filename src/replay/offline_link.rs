@@ -10,7 +10,7 @@ use smoltcp::time::{Duration, Instant};
 
 use super::nodes::Ends;
 use super::options::{Options, Side};
-use super::tables::{GROUPS, STATIONS};
+use super::tables::{DHCP, GROUPS, STATIONS};
 use crate::capture::Skip;
 use crate::soft::{Fabric, LocalPort, PortConfig, PortId};
 use crate::{Error, ErrorKind};
@@ -51,6 +51,7 @@ impl Options {
         let mut config = Config::default();
         config.vlans.clone_from(&self.vlans);
         config.client_id = self.client_id;
+        config.max_dhcp_transactions = DHCP.limit;
         config.max_mtu = if from == Side::Ethernet { self.mtu } else { REASSEMBLED_MTU };
         (config.send_slots, config.receive_slots) = (SLOTS, SLOTS);
         [config.max_stations, config.max_peers, config.max_groups] = match from {
@@ -113,7 +114,8 @@ impl OfflineLink {
             self.from == Side::Ethernet && self.link.counters().stations_removed > 0;
         // Each group costs a request, so the fabric forgets groups no later than the link does.
         let lost_groups = self.requests_forgotten > 0;
-        [(STATIONS, lost_stations), (GROUPS, lost_groups)]
+        let lost_requests = self.link.counters().dhcp_requests_forgotten > 0;
+        [(STATIONS, lost_stations), (GROUPS, lost_groups), (DHCP, lost_requests)]
             .into_iter()
             .filter_map(|(table, is_full)| is_full.then_some(table.name))
     }

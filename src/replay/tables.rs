@@ -14,4 +14,6 @@ pub(crate) const ADDRESSES: Table = Table { name: "addresses", limit: 28_672 };
 /// only while both are in the table.
 pub(crate) const STATIONS: Table = Table { name: "stations", limit: 16_384 };
 pub(crate) const GROUPS: Table = Table { name: "groups", limit: 16_384 };
+/// The link searches it from end to end, so a larger one would slow every DHCP message.
+pub(crate) const DHCP: Table = Table { name: "dhcp", limit: 1024 };
 pub(crate) const CONNECTIONS: Table = Table { name: "connections", limit: MAX_UNFINISHED };

@@ -39,7 +39,9 @@ def is_discovery(record: Record) -> bool:
 def is_local_dhcp(record: Record) -> bool:
     ports = {record.number("udp.srcport"), record.number("udp.dstport")}
     is_quoted = "icmp" in record.protocols
-    return "dhcp" in record.protocols and ports == {67, 68} and not is_quoted
+    # PXE's boot servers listen on port 4011.
+    is_local = ports in ({67, 68}, {68, 4011}, {67, 4011}, {4011})
+    return "dhcp" in record.protocols and is_local and not is_quoted
 
 
 def nd_options(record: Record) -> list[bytes]:

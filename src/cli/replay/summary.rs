@@ -54,6 +54,7 @@ pub fn warn_of_full_tables(summary: &Summary) {
         (tables::ADDRESSES, "a node that was long silent may have come back with another address"),
         (tables::STATIONS, "two MACs may have had one queue pair number, or one MAC two"),
         (tables::GROUPS, "a group that was long silent may have come back with another LID"),
+        (tables::DHCP, "some replies may have another chaddr or option 61 than their requests"),
         (tables::CONNECTIONS, "unfinished connected-mode messages were skipped"),
     ] {
         if summary.full_tables.contains(name) {
