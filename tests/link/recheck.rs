@@ -2,7 +2,7 @@
 
 use ipoib::soft::{Faults, PortConfig};
 use ipoib_netstack::adapter::WorkError;
-use ipoib_netstack::{DownReason, DropReason, MacAddress};
+use ipoib_netstack::{DownReason, DropReason, MacAddress, PKey};
 
 use crate::net::*;
 use crate::packets::*;
@@ -75,6 +75,36 @@ fn a_guest_works_again_after_a_fault() {
         let delivered = net.delivered(1).into_iter().filter(|frame| frame[14..] == packet);
         assert_eq!((delivered.count(), net.is_up(0)), (arrivals, !no_read));
     }
+}
+
+#[test]
+fn a_limited_member_judges_its_receives_by_the_traffic() {
+    let mut net = Net::empty();
+    net.add_on(
+        PortConfig { pkeys: vec![PKey::new(0x7fff)], ..PortConfig::default() },
+        config(|_| ()),
+    );
+    net.add(config(|_| ()));
+    let peer = net.introduce(1, 0);
+    net.fabric.set_faults(net.id(0), |faults| faults.no_write = true);
+    (0..3).for_each(|_| assert!(!net.reaches(1, peer, 0)));
+    net.run(seconds(3));
+    assert!(net.down_reason(0).to_string().contains("cannot write"));
+    net.fabric.set_faults(net.id(0), |faults| faults.no_write = false);
+    net.run(seconds(3));
+    assert!(net.reaches(1, peer, 0));
+}
+
+#[test]
+fn a_page_that_is_unmapped_under_one_slot_is_found() {
+    let (mut net, peer) = pair(Faults::default());
+    let packet = frame(peer, net.mac(0), &udp(ip(0).into(), ip(1).into(), 9, b""));
+    // In slot 2, which lies between the probe's samples.
+    net.fabric.set_faults(net.id(0), |faults| faults.unmapped_page = Some(2));
+    (0..64).for_each(|_| net.link(0).send(&packet).unwrap());
+    net.run(seconds(60));
+    assert!(net.down_reason(0).to_string().contains("cannot read"));
+    assert_eq!(net.link(0).counters().carrier_losses, 1);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use super::probe::Outcome;
 use super::transport::SEND_PATIENCE;
 use crate::adapter::{Adapter, Management, PortState};
 use crate::dma::engine::PAYLOAD;
+use crate::report::Probe;
 use crate::wire::ethernet::ether_type::{ARP, IPV4, IPV6};
 use crate::wire::u16_at;
 use crate::{DownReason, DropReason, Error, LinkState};
@@ -86,7 +87,10 @@ impl<A: Adapter + Management> Link<A> {
     pub(super) fn follow_recheck(&mut self, outcome: Result<Outcome, Error>) {
         match outcome {
             Ok(Outcome::Passed) => {
-                if self.health.passed() {
+                let is_deaf = self.probe.result() == Some(Probe::SendsOnly);
+                if let Some(error) = self.health.take_receive_fault().filter(|_| is_deaf) {
+                    self.go_down_for(DownReason::DmaFault(error));
+                } else if self.health.passed() {
                     log::info!("the DMA probe passes again");
                     self.read_port();
                 }

@@ -4,10 +4,11 @@
 
 use smoltcp::time::{Duration, Instant};
 
-use crate::DownReason;
+use super::pattern;
 use crate::adapter::WorkError;
 use crate::link::time::Timer;
 use crate::link::transport::Finished;
+use crate::{DownReason, Error};
 
 /// The least time between two runs.
 const PAUSE: Duration = Duration::from_secs(2);
@@ -15,6 +16,8 @@ const PAUSE: Duration = Duration::from_secs(2);
 const INVALID_DATAGRAMS: u8 = 8;
 /// The least time before a run that has only a weak reason. Some networks are full of such datagrams.
 const LONG_PAUSE: Duration = Duration::from_secs(30);
+/// This many receives in a row that the adapter could not write are a verdict without the probe.
+const UNWRITABLE: u8 = 3;
 
 #[derive(Default)]
 pub struct Health {
@@ -26,6 +29,8 @@ pub struct Health {
     suspect: Option<usize>,
     /// How many packets had been sent when a queue pair was last found stuck.
     sent_when_stuck: Option<u64>,
+    /// How many receives have had a protection error, and how many had succeeded before them.
+    unwritable: (u8, u64),
     fault: Option<DownReason>,
 }
 
@@ -62,7 +67,11 @@ impl Health {
     }
 
     #[cold]
-    pub fn saw_failure(&mut self, failure: &Finished, now: Instant) {
+    pub fn saw_failure(&mut self, failure: &Finished, received_packets: u64, now: Instant) {
+        if let Finished::ReceiveFailed { error: WorkError::Protection, .. } = failure {
+            let before = if self.unwritable.1 == received_packets { self.unwritable.0 } else { 0 };
+            self.unwritable = (before.saturating_add(1), received_packets);
+        }
         match *failure {
             Finished::SendFailed { slot, error, .. } if error != WorkError::Flushed => {
                 self.suspect = Some(slot);
@@ -71,6 +80,17 @@ impl Health {
             Finished::ReceiveFailed { error, .. } if error != WorkError::Flushed => self.doubt(now),
             _ => {}
         }
+    }
+
+    /// What the traffic's receives have shown since the last call, for a probe that tries only sends.
+    pub fn take_receive_fault(&mut self) -> Option<Error> {
+        (self.unwritable.0 >= UNWRITABLE).then(|| {
+            self.unwritable.0 = 0;
+            pattern::cannot_write(format_args!(
+                "receives keep failing with a {}",
+                WorkError::Protection
+            ))
+        })
     }
 
     pub fn saw_invalid_datagram(&mut self, now: Instant) {
