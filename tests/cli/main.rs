@@ -7,6 +7,7 @@ mod config;
 mod demo;
 mod dhcp;
 mod doctor;
+mod guests;
 mod host;
 mod interface;
 mod library;

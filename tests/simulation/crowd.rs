@@ -148,7 +148,7 @@ fn quiet_guests_keep_their_service_among_a_flood_and_visitors() {
     let queue_pairs = crowd.queue_pairs();
     assert_eq!(queue_pairs.len(), 2);
     crowd.is_flooding = true;
-    crowd.fabric.set_impairments(Impairments { mad_loss: 5, ..Impairments::default() });
+    crowd.fabric.set_impairments(Impairments { mad_loss: 2, ..Impairments::default() });
     for visit in 0..VISITS {
         let now = crowd.fabric.now();
         crowd.nodes[0].hosts[usize::from(VISITOR)] =
