@@ -8,7 +8,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 
 # The ibverbs-sys crate configures rdma-core to generate its bindings.
 BUILD_PACKAGES = gcc libc6-dev cmake pkgconf python3 libclang-dev \
-	libibverbs-dev libibumad-dev ibverbs-providers
+	libibverbs-dev ibverbs-providers
 DEMO_PACKAGES = iproute2 iputils-ping
 TEST_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 procps socat tcpdump tshark \
 	dnsmasq-base dhcpcd-base isc-dhcp-client udhcpc
