@@ -205,7 +205,9 @@ fn receive_error<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outco
         return Err(Stop::Skipped("the adapter drops a datagram that exceeds its buffer"));
     }
     let arrived = harness.next_arrived()?.map(|datagram| datagram.received);
-    require!(arrived == Err(WorkError::Length), "too short a receive ended as {arrived:?}");
+    // Soft-RoCE blames the work request, not its length.
+    let is_refused = matches!(arrived, Err(WorkError::Length | WorkError::Operation));
+    require!(is_refused, "too short a receive ended as {arrived:?}");
     let sent = harness.next_sent()?;
     require!(matches!(sent, Ok(()) | Err(WorkError::Flushed)), "its send ended as {sent:?}");
 
