@@ -414,6 +414,26 @@ mod tests {
     }
 
     #[test]
+    fn a_runtime_that_is_dropped_leaves_as_a_listener_only_if_it_may() {
+        // The class of subnet administration, its version, and Delete or DeleteResp.
+        let deletion = |bytes: &[u8]| match *bytes {
+            [1, 0x03, 2, method @ (0x15 | 0x95), ..] => Some(method),
+            _ => None,
+        };
+        for may_leave in [false, true] {
+            let mut runtime = up(&DeviceName::private_fabric().unwrap(), PortOptions::default());
+            runtime.set_leaves_groups(may_leave);
+            let (sender, methods) = std::sync::mpsc::channel();
+            runtime.link_mut().unwrap().observe(Box::new(move |_, bytes| {
+                deletion(bytes).into_iter().for_each(|method| sender.send(method).unwrap());
+            }));
+            drop(runtime);
+            let methods: BTreeSet<_> = methods.iter().collect();
+            assert_eq!(methods, if may_leave { [0x15, 0x95].into() } else { [].into() });
+        }
+    }
+
+    #[test]
     fn the_port_is_released_at_once_and_a_failed_reopening_loses_nothing() {
         let fabric = DeviceName::private_fabric().unwrap();
         let options = PortOptions { guid: "0x77".parse().ok(), ..PortOptions::default() };

@@ -37,14 +37,24 @@ struct Backlog {
     unreported: u64,
 }
 
+impl Backlog {
+    const fn new() -> Self {
+        let lines = VecDeque::new();
+        Self { writer: Writer::Caller, lines, is_writing: false, lost: 0, unreported: 0 }
+    }
+
+    fn push(&mut self, line: String) {
+        if self.lines.len() == MOST_LINES {
+            self.lines.pop_front();
+            self.lost += 1;
+            self.unreported += 1;
+        }
+        self.lines.push_back(line);
+    }
+}
+
 /// It is never held during a write.
-static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog {
-    writer: Writer::Caller,
-    lines: VecDeque::new(),
-    is_writing: false,
-    lost: 0,
-    unreported: 0,
-});
+static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog::new());
 static QUEUED: Condvar = Condvar::new();
 
 fn backlog() -> MutexGuard<'static, Backlog> {
@@ -79,12 +89,7 @@ pub fn write(line: String) {
         drop(backlog);
         return drop(write_all(&line));
     }
-    if backlog.lines.len() == MOST_LINES {
-        backlog.lines.pop_front();
-        backlog.lost += 1;
-        backlog.unreported += 1;
-    }
-    backlog.lines.push_back(line);
+    backlog.push(line);
     drop(backlog);
     pass_on();
 }
@@ -151,4 +156,17 @@ fn write_all(text: &str) -> io::Result<()> {
 /// Also true if a write would fail at once.
 fn has_room(timeout: Option<&Timespec>) -> bool {
     poll(&mut [PollFd::new(&io::stderr(), PollFlags::OUT)], timeout) == Ok(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_backlog_keeps_the_last_lines_and_counts_the_others() {
+        let mut backlog = Backlog::new();
+        (0..MOST_LINES + 3).for_each(|number| backlog.push(number.to_string()));
+        assert!(backlog.lines.iter().cloned().eq((3..MOST_LINES + 3).map(|it| it.to_string())));
+        assert_eq!((backlog.lost, backlog.unreported), (3, 3));
+    }
 }
