@@ -8,6 +8,7 @@ use ipoib_netstack::{ClientId, Config, Guid, MacAddress};
 
 use crate::net::*;
 use crate::packets::*;
+use crate::warnings::warnings;
 
 const GUID: [u8; 8] = [0, 2, 0xc9, 3, 0, 0x0b, 0x65, 0x21];
 const NOBODY: Ipv4Addr = Ipv4Addr::UNSPECIFIED;
@@ -274,6 +275,7 @@ fn firmware_of_400_nodes_gets_its_chaddr_back_however_small_the_table() {
         let forgotten = net.link(0).counters().dhcp_requests_forgotten;
         assert_eq!(forgotten, 400_usize.saturating_sub(limit) as u64);
     }
+    assert_eq!(warnings("too many DHCP requests"), 1);
 }
 
 #[test]

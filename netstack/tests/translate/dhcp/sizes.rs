@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use proptest::collection::vec;
+use proptest::prelude::*;
+
 use super::*;
 
 const FILE: usize = 136;
@@ -114,5 +117,27 @@ fn a_reply_loses_the_echo_that_would_push_it_past_576_bytes() {
         assert_sealed(&out.0);
         assert!(out.0.len() <= 576);
         assert_eq!(values(&out).remove(&61), echo);
+    }
+}
+
+proptest! {
+    #[test]
+    fn any_request_near_the_limit_keeps_its_options(
+        mut options in vec((40_u8..90, 0_u8..60), 0..5),
+        spare in 0_u8..25,
+        names in 0_u8..4,
+    ) {
+        options.retain(|(code, _)| ![52, 53, 61].contains(code));
+        let mut missing = 576 - request(&options).0.len() - usize::from(spare);
+        while missing >= 2 {
+            let len = (missing - 2).min(200);
+            options.push((200 + options.len() as u8, len as u8));
+            missing -= 2 + len;
+        }
+        let full = request(&options).with(FILE, &[names & 1]).with(SNAME, &[names & 2]);
+        let (out, _) = sent(&full);
+        prop_assert!(out.0.len() <= 576 || out.0.len() == full.0.len() + 19);
+        // The identifier itself can move, once there is room for option 52.
+        prop_assert!(out.0.len() <= 576 || names == 3 || spare < 3);
     }
 }
