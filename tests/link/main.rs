@@ -18,5 +18,4 @@ mod recheck;
 mod stations;
 mod subnet_manager;
 mod sweeps;
-mod troubleshooting;
 mod warnings;
