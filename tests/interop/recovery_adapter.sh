@@ -108,21 +108,38 @@ the_first_error_is_reported_and_the_rest_counted() {
 	mark_log ours
 	flood ours -l 8 10.0.0.1
 	knob vib1 no_read 1
-	await_status ours '.drops.send_error > 1 and .counters.flush_errors > 0 and .counters.queue_restarts > 1'
+	goes_down ours dma_fault 'cannot read this memory'
+	await_status ours '.drops.send_error > 0 and .counters.flush_errors > 0 and .counters.queue_restarts > 0'
 	[[ $(complaints ours) =~ ^error:\ (send\ in\ slot\ [0-9]+\ failed:\ local\ protection\ error\ [^\;]+) ]]
 	equals "$(driver_status ours .first_error)" "${BASH_REMATCH[1]}"
 	contains "${BASH_REMATCH[1]}" 'cannot access the buffer'
-	equals "$(complaints ours | wc -l)" 1
+	equals "$(complaints ours | wc -l)" 2
 }
 
+# The adapter's count includes the probe's sends.
 the_queue_comes_back_with_every_buffer() {
 	knob vib1 no_read 0
 	knob vib1 send_delay_ms 0
 	recovers
 	has_all_buffers ours
 	equals "$(our_qpn)" "$(</run/qpn)"
-	status_is ours ".drops.send_error == $(counter vib1 protection_errors) and
-		.drops.flushed == .counters.flush_errors and .counters.carrier_losses == 0"
+	status_is ours ".drops.send_error < $(counter vib1 protection_errors) and
+		.drops.flushed == .counters.flush_errors and .counters.carrier_losses == 1"
+}
+
+# a_late_fault_is_found_and_heals KNOB VALUE REASON WORDS
+a_late_fault_is_found_and_heals() {
+	mark_log ours
+	knob vib1 "$1" "$2"
+	forget_neighbours linux ours
+	flood ours 10.0.0.1
+	goes_down ours "$3" "$4"
+	stop_floods
+	knob vib1 "$1" 0
+	wait_carrier ours
+	ping_each_way afresh linux ours 0
+	has_all_buffers ours
+	equals "$(our_qpn)" "$(</run/qpn)"
 }
 
 the_adapter_disappears() {
@@ -194,6 +211,8 @@ check stops_with_sends_stuck
 check the_adapters_saw_no_misuse assert_clean vib0 vib1
 check the_first_error_is_reported_and_the_rest_counted
 check the_queue_comes_back_with_every_buffer
+check lost_writes_are_found a_late_fault_is_found_and_heals lost_writes 1 dma_fault coherent
+check a_stuck_queue_is_found a_late_fault_is_found_and_heals send_delay_ms 600000 send_queue_stuck reset
 check the_adapter_disappears
 check it_returns_with_too_small_an_mtu
 check and_works_once_the_group_fits
