@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use serde::Serialize;
 
-use crate::usage::with_flags;
+use crate::usage::{printable, with_flags};
 
 /// In the order in which they print. The names in JSON are stable.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -108,13 +108,13 @@ impl Display for Findings {
                 Verdict::Failed => "FAILED",
                 Verdict::Skipped => "skipped",
             };
-            writeln!(f, "{status:<8} {title:<16} {}", finding.detail)?;
+            writeln!(f, "{status:<8} {title:<16} {}", printable(&finding.detail))?;
             if let Some(remedy) = &finding.remedy {
-                writeln!(f, "{:<25} remedy: {remedy}", "")?;
+                writeln!(f, "{:<25} remedy: {}", "", printable(remedy))?;
             }
         }
         match self.count(Verdict::Failed) {
-            0 => writeln!(f, "\nReady for `{}`.", self.command),
+            0 => writeln!(f, "\nReady for `{}`.", printable(&self.command)),
             1 => writeln!(f, "\nOne check failed."),
             failed => writeln!(f, "\n{failed} checks failed."),
         }

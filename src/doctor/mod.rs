@@ -61,6 +61,7 @@ fn bring_up(
         Ok(!matches!(runtime.state(), LinkState::Down(why) if why.is_transient()))
     };
     runtime.run_until([], PATIENCE, has_settled).map_err(|error| (Check::Device, error))?;
+    runtime.set_leaves_groups(!runtime.device().is_shared());
     if let Some(link) = runtime.link() {
         check_state(link.port(), findings);
         check_link(link, findings);

@@ -43,7 +43,7 @@ fn wakes(port: &mut VerbsPort, limit: Duration) -> bool {
 fn soft_roce_conforms() {
     // `VerbsPort::open` would refuse an Ethernet port.
     let open =
-        || VerbsPort::new("rxe0".into(), Device::open("rxe0").unwrap(), 1, &PoolMemory::Heap);
+        || VerbsPort::new("xroce0".into(), Device::open("xroce0").unwrap(), 1, &PoolMemory::Heap);
     let report = conformance::run(open, || thread::sleep(Duration::from_millis(1))).to_string();
     let is_exempt = |line: &&str| NOT_ON_ROCE.iter().any(|name| line.contains(name));
     let (exempt, others): (Vec<_>, Vec<_>) = report.lines().partition(is_exempt);
