@@ -48,6 +48,8 @@ class Hop:
     outputs: deque[Record]
     # The link address that each of the input's has been given.
     nodes: dict[str, str] = field(default_factory=dict)
+    # The IP addresses of DHCP clients that are behind a router.
+    routed: set[str] = field(default_factory=set)
     too_big: int = 0
 
     def judge(self, inputs: list[Record]) -> int:
@@ -154,6 +156,11 @@ class Hop:
         elif rules.is_discovery(after):
             sizes = {len(option) for option in rules.nd_options(after) if option[0] in (1, 2)}
             require(sizes <= {24 if after.is_infiniband else 8}, "an ND option is not translated")
+        elif rules.is_routed_dhcp_request(before):
+            self.routed.add(before.text("ip.src"))
+            require_equal("a routed DHCP request", after.packet, before.packet)
+        elif rules.is_local_dhcp(before) and before.text("ip.dst") in self.routed:
+            require_equal("the reply to a routed DHCP request", after.packet, before.packet)
         elif rules.is_local_dhcp(after) and before.text("dhcp.ip.relay") == "0.0.0.0":
             form = after.number("dhcp.hw.type"), after.number("dhcp.hw.len")
             require_equal("DHCP's hardware", form, (32, 0) if after.is_infiniband else (1, 6))

@@ -44,6 +44,15 @@ def is_local_dhcp(record: Record) -> bool:
     return "dhcp" in record.protocols and is_local and not is_quoted
 
 
+def is_routed_dhcp_request(record: Record) -> bool:
+    """Whether a client on another link sent it, so that a router has lowered its time to live."""
+    is_request = is_local_dhcp(record) and record.number("dhcp.type") == 1
+    has_address = record.text("dhcp.ip.client") == record.text("ip.src") != "0.0.0.0"
+    is_from_another = record.text("dhcp.hw.mac_addr") not in ("", record.text("eth.src"))
+    is_lowered = record.number("ip.ttl") not in (16, 32, 64, 128, 255)
+    return is_request and has_address and is_from_another and is_lowered
+
+
 def nd_options(record: Record) -> list[bytes]:
     message = record.packet[record.offset("icmpv6") - record.offset("ipv6") :]
     rest, options = message[ND_OPTIONS[message[0]] :], []
