@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use ipoib_netstack::adapter::PortState;
 use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
@@ -110,7 +110,10 @@ impl EventLoop {
         self.appearance = Appearance { has_carrier: false, ..self.next_appearance() };
         self.monitor.show(self.appearance);
         let name = &self.host.name;
-        self.pump.tap().commit().with_context(|| format!("cannot make {name} persistent"))
+        self.pump
+            .tap()
+            .commit()
+            .map_err(|error| anyhow!("cannot make {name} persistent: {error}; leave out --persist"))
     }
 
     /// Sets the carrier and reads the host's side. From then on another thread does both.

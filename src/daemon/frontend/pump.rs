@@ -203,7 +203,9 @@ impl Pump {
             }
             Err(Errno::INTR) => Ok(None),
             Err(Errno::BADFD | Errno::FAULT) => Err(deleted()),
-            Err(error) => Err(anyhow!("cannot read from the interface: {error}")),
+            Err(error) => {
+                Err(anyhow!("cannot read from the interface: {error}; start the driver again"))
+            }
         }
     }
 }

@@ -43,7 +43,8 @@ impl Tap {
             .context("cannot control the TAP's carrier, which needs Linux 5.0 or later")?;
         let merging = set_offloads(file.as_fd(), offload)
             .context("cannot set the TAP's offloads; try --no-offload")?;
-        let found = HostInterface::find(name)?.with_context(|| format!("{name} has vanished"))?;
+        let found = HostInterface::find(name)?
+            .with_context(|| format!("{name} has vanished; start the driver again"))?;
         let interface = found.interface;
 
         (interface.set_mac(mac).and_then(|()| interface.set_mtu(mtu)))
@@ -56,7 +57,12 @@ impl Tap {
             interface.add_address(cidr).with_context(failure)?;
         }
         if let Some(bridge) = bridge {
-            interface.join_bridge(bridge).with_context(|| format!("cannot bridge {name}"))?;
+            interface.join_bridge(bridge).map_err(|error| {
+                anyhow!(
+                    "cannot bridge {name}: {error}; check that the bridge still exists and takes \
+                     ports (`bridge link`)"
+                )
+            })?;
         }
         Ok(Self { file: file.into(), interface, persists, merging })
     }
@@ -91,7 +97,12 @@ impl AsFd for Tap {
 /// no privilege, and changes nothing.
 pub fn check_host(settings: &Settings) -> anyhow::Result<Option<HostInterface>> {
     let name = &settings.name();
-    match HostInterface::find(name).context("cannot ask the kernel about its interfaces")? {
+    let found = HostInterface::find(name).map_err(|error| {
+        anyhow!(
+            "cannot ask the kernel about its interfaces: {error}; allow this process netlink sockets"
+        )
+    })?;
+    match found {
         Some(found) if found.kind != Kind::PersistentTap => return Err(taken(name)),
         Some(_) if settings.persist != Some(true) => bail!(
             "the interface name {name} is taken by a persistent TAP; add --persist to use it, \

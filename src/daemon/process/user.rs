@@ -78,6 +78,9 @@ fn raise_locked_memory_limit() {
     let set =
         |limit| process::setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
     if let Err(error) = set(None).or_else(|_| set(hard)) {
-        log::warn!("cannot raise the locked-memory limit: {error}; new stations may be refused");
+        log::warn!(
+            "cannot raise the locked-memory limit: {error}; new stations may be refused, so raise \
+             it with `ulimit -l` or LimitMEMLOCK="
+        );
     }
 }
