@@ -16,7 +16,7 @@ pub fn source_of(frame: &[u8]) -> MacAddress {
     MacAddress::new(frame[6..12].try_into().expect("six bytes"))
 }
 
-/// With no checksums, which a link does not look at.
+/// With no checksums, which a link does not look at once it knows the station.
 pub fn udp() -> Vec<u8> {
     let ip = [0x45, 0, 0, 28 + PAYLOAD_LEN, 0, 0, 0x40, 0, 64, 17, 0, 0, 10, 0, 0, 1, 10, 0, 0, 2];
     [&ip[..], &[0, 9, 0, 9, 0, 8 + PAYLOAD_LEN, 0, 0], &[0; PAYLOAD_LEN as usize]].concat()
@@ -43,6 +43,8 @@ pub fn report(from: MacAddress, number: u16) -> Vec<u8> {
     let mut message = [0x16, 0, 0, 0, 239, 1, high, low];
     let checksum = !smoltcp::wire::checksum::data(&message);
     message[2..4].copy_from_slice(&checksum.to_be_bytes());
-    let ip = [0x45, 0, 0, 28, 0, 0, 0, 0, 1, 2, 0, 0, 10, 0, 0, 1, 239, 1, high, low];
+    let mut ip = [0x45, 0, 0, 28, 0, 0, 0, 0, 1, 2, 0, 0, 10, 0, 0, 1, 239, 1, high, low];
+    let checksum = !smoltcp::wire::checksum::data(&ip);
+    ip[10..12].copy_from_slice(&checksum.to_be_bytes());
     frame(MacAddress::new([1, 0, 0x5e, 1, high, low]), from, 0x0800, &[&ip[..], &message].concat())
 }

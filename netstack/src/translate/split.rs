@@ -146,13 +146,16 @@ impl Split {
     /// Writes piece `index` of the packet that this was made from, and returns its length: 0 if
     /// there is no such piece or it does not fit `out`.
     pub fn write(&self, packet: &[u8], index: usize, out: &mut [u8]) -> usize {
-        if index >= self.count() || packet.len() < self.len {
+        if packet.len() < self.len {
             return 0;
         }
         if let Pieces::FragmentedDatagrams(part) = self.pieces {
             return self.write_datagram_fragment(packet, index, part, out).unwrap_or(0);
         }
-        let offset = index * self.step;
+        let offset = index.saturating_mul(self.step);
+        if index > 0 && offset >= self.len - self.data {
+            return 0;
+        }
         let rest = &packet[self.data + offset..self.len];
         let data = &rest[..rest.len().min(self.step)];
         let (header_len, is_last) = (self.data - self.jumbo, data.len() == rest.len());
@@ -207,7 +210,7 @@ impl Split {
         let (number, offset) = (index / fragments, index % fragments * part);
         let data = packet[self.data..self.len].chunks(self.step).nth(number)?;
         let datagram_len = UDP_HEADER_LEN + data.len();
-        let end = datagram_len.min(offset + part);
+        let end = (offset < datagram_len).then_some(datagram_len.min(offset + part))?;
         let len = self.transport + end - offset;
         let (header, body) = out.get_mut(..len)?.split_at_mut(self.transport);
         header.copy_from_slice(&packet[..self.transport]);

@@ -142,8 +142,10 @@ impl Hosts {
 
     /// Notes traffic to a station.
     #[inline(always)]
-    pub fn reached(&mut self, id: StationId, now: Instant) {
-        self.stations[id].reached(now);
+    pub fn reached(&mut self, id: StationId, now: Instant) -> &Station {
+        let station = &mut self.stations[id];
+        station.reached(now);
+        station
     }
 
     pub fn set_router(&mut self, id: StationId, is_router: bool) {

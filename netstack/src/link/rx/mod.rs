@@ -63,8 +63,8 @@ fn convert_plain(
     let bytes = cx.transport.receive_pool().bytes(slot);
     let ether_type = u16_at(bytes, PAYLOAD);
     let len = ip::plain(ether_type, bytes.get(PACKET..GRH + len as usize)?)?.len;
-    let station = cx.transport.station_of(queue)?;
-    let Station { partition, mac: destination, mtu, .. } = hosts.stations()[station];
+    let &Station { partition, mac: destination, mtu, .. } =
+        hosts.reached(cx.transport.station_of(queue)?, cx.now);
     let source = if has_grh {
         let grh = Grh::parse(&array_at(bytes, GRH));
         let sender = LinkAddress::new(source_qpn, grh.source);
@@ -74,7 +74,6 @@ fn convert_plain(
     } else {
         fabric.peers().mac_of_sender(partition, source_lid, source_qpn)
     };
-    hosts.reached(station, cx.now);
     let header =
         EthernetHeader { destination, source, vlan: fabric.partition(partition).vlan, ether_type };
     (fabric.is_up(partition) && len <= mtu).then_some((header, len))

@@ -65,8 +65,8 @@ pub fn send_pieces(
     }
     let mut first = 0;
     let next = next_piece.unwrap_or(&mut first);
-    let mut ends = None;
-    while *next < split.count() {
+    let (count, mut ends) = (split.count(), None);
+    while *next < count {
         if parts.policy.waits_for_paths && parts.fabric.parked_slots().len() > 0 {
             return Err(SendError::Busy);
         }
@@ -77,7 +77,6 @@ pub fn send_pieces(
         if let Some(Patch { position, value }) = patch.filter(|_| *next == 0) {
             out[position..position + 2].copy_from_slice(&value.to_be_bytes());
         }
-        parts.cx.counters.packets_fragmented += u64::from(*next == 0 && split.makes_fragments());
         *next += 1;
         let piece = Packet { slot, start: PACKET, len };
         match ends {
@@ -85,5 +84,6 @@ pub fn send_pieces(
             None => ends = packet::send(parts, origin, piece)?,
         }
     }
+    parts.cx.counters.packets_fragmented += u64::from(split.makes_fragments());
     Ok(())
 }
