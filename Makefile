@@ -14,7 +14,7 @@ TEST_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 procps socat tcpdump tshark \
 	dnsmasq-base dhcpcd-base isc-dhcp-client udhcpc
 BENCH_PACKAGES = $(DEMO_PACKAGES) ethtool iperf3 jq openvpn procps valgrind vde2
 
-QUICK_TESTS = embed fabric link replay translate
+QUICK_TESTS = embed fabric link manual replay translate
 
 .PHONY: build demo check lint test interop bench deb toolchain
 

@@ -11,6 +11,16 @@ fn mgid(group: &str) -> Gid {
     Gid::for_ip_group(group.parse().unwrap(), PKey::DEFAULT)
 }
 
+/// Guest 1 answers each query with this group alone.
+fn answer_queries_for(net: &mut Net, time: u64, group: &str) {
+    for _ in 0..time {
+        net.run(seconds(1));
+        if net.made_up(0).iter().any(|frame| destination(frame) == BROADCAST) {
+            net.send(0, &answer(guest(1), group));
+        }
+    }
+}
+
 #[test]
 fn a_report_joins_and_a_leave_that_nobody_contests_detaches() {
     for group in ["239.129.2.3", "ff05::1:3"] {
@@ -39,12 +49,10 @@ fn a_report_joins_and_a_leave_that_nobody_contests_detaches() {
 fn a_port_of_our_own_can_leave_a_group_that_its_listener_no_longer_answers_for() {
     let mut net = Net::empty();
     net.add(config(|config| config.leave_groups = true));
-    net.send(0, &report(net.mac(0), "239.1.2.3", true));
-    for _ in 0..4 {
-        assert!(net.fabric.group(mgid("239.1.2.3")).is_some());
-        net.send(0, &answer(net.mac(0), "239.1.2.4"));
-        net.run(seconds(85));
-    }
+    net.send(0, &report(guest(1), "239.1.2.3", true));
+    answer_queries_for(&mut net, 255, "239.1.2.4");
+    assert!(net.fabric.group(mgid("239.1.2.3")).is_some());
+    answer_queries_for(&mut net, 30, "239.1.2.4");
     assert!(net.fabric.group(mgid("239.1.2.3")).is_none());
 }
 
@@ -80,10 +88,7 @@ fn a_guest_that_answers_ends_a_group_by_blocking_its_last_source() {
 fn a_group_in_224_0_0_x_outlasts_silence_about_it() {
     let mut net = Net::of(2);
     net.send(0, &report(guest(1), "224.0.0.18", true));
-    for _ in 0..6 {
-        net.send(0, &answer(guest(1), "239.1.2.4"));
-        net.run(seconds(125));
-    }
+    answer_queries_for(&mut net, 600, "239.1.2.4");
     assert!(net.group_reaches(1, "224.0.0.18", 0));
 }
 
@@ -178,4 +183,17 @@ fn a_group_made_with_an_outdated_qkey_ends_and_is_made_anew() {
     net.run(seconds(70));
     assert_eq!(net.fabric.group(mgid("239.1.2.3")).unwrap().qkey, qkey);
     assert!(net.group_reaches(0, "239.1.2.3", 1));
+}
+
+#[test]
+fn the_answer_to_a_query_for_one_group_ends_no_other() {
+    let mut net = Net::of(2);
+    ["239.1.0.1", "239.1.0.2"].iter().for_each(|it| net.send(0, &report(guest(1), it, true)));
+    net.run(seconds(100));
+    let one = [239, 1, 0, 1].into();
+    let body = vec![0x11, 10, 0, 0, 239, 1, 0, 1, 2, 125, 0, 0];
+    net.send(1, &frame(group_mac(one), net.mac(1), &ip_packet(ip(1).into(), one, 2, body, 2)));
+    net.send(0, &answer(guest(1), "239.1.0.1"));
+    net.run(seconds(400));
+    assert!(net.group_reaches(1, "239.1.0.2", 0));
 }

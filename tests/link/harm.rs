@@ -182,3 +182,29 @@ fn a_damaged_packet_makes_no_station_and_joins_no_group() {
     net.send(0, &frame(BROADCAST, net.mac(0), &routed));
     assert_eq!(net.link(0).groups().filter(|group| group.listening).count(), 3);
 }
+
+/// Linux answers a unicast solicitation without the option, for a proxy or anycast too.
+#[test]
+fn a_proxys_answer_to_a_reachability_check_is_no_claim() {
+    let mut net = Net::of(2);
+    let peer = net.introduce(0, 1);
+    let (own, proxied) = (v6("fe80::1"), v6("fd00::5"));
+    let body = [&[136, 0, 0, 0, 0x40, 0, 0, 0][..], &proxied.octets()].concat();
+    net.send(0, &frame(peer, guest(1), &ip_packet(own.into(), v6("fd00::2").into(), 58, body, 2)));
+    net.delivered_one(1);
+    replug(&mut net);
+    assert!(net.made_up(0).iter().all(|frame| frame.get(62..78) != Some(&proxied.octets())));
+}
+
+#[test]
+fn a_guests_arp_does_not_take_an_address_that_the_caller_gave() {
+    let mut net = Net::of(2);
+    net.link(0).add_address(ip(0).into());
+    net.run(seconds(5));
+    net.send(0, &arp_request(guest(1), ip(0), ip(1)));
+    net.run(seconds(5));
+    net.forget();
+    net.fabric.change_lid(net.id(0));
+    net.run(seconds(5));
+    assert!(net.delivered(1).iter().any(|frame| frame[28..32] == ip(0).octets()));
+}

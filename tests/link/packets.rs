@@ -14,6 +14,11 @@ pub fn guest(number: u8) -> MacAddress {
     MacAddress::new([0x52, 0x54, 0, 0, 0, number])
 }
 
+/// One of the MACs of a flood.
+pub fn ghost(number: u8) -> MacAddress {
+    MacAddress::new([2, 0xaa, 0, 0, 0, number])
+}
+
 pub fn v6(text: &str) -> Ipv6Addr {
     text.parse().unwrap()
 }

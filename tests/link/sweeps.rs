@@ -3,8 +3,8 @@
 use std::net::Ipv6Addr;
 
 use ipoib::soft::{Impairments, SaState};
-use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::mad::{Method, Record, Status};
+use ipoib_netstack::internal::{Guest, HostFacts, LinkExt};
 use ipoib_netstack::{DropReason, Gid, MacAddress, PKey};
 
 use crate::net::*;
@@ -201,4 +201,74 @@ fn an_answer_that_comes_after_its_request_has_timed_out_is_used() {
     assert!(net.link(0).counters().sa_timeouts > 0);
     assert!(net.link(0).groups().all(|group| group.lid.is_some() || !group.listening));
     assert_eq!(net.link(0).counters().sa_stray_answers, 0);
+}
+
+/// The documented loop (poll, receive, send, flush), with a front end that is never empty.
+fn flood_with_oversize(net: &mut Net, peer: MacAddress, turns: usize) {
+    let packet = dont_fragment(udp(ip(102).into(), ip(1).into(), 9, &[7; 3000]));
+    for _ in 0..turns {
+        (0..8).for_each(|_| _ = net.link(0).send(&frame(peer, guest(2), &packet)));
+        net.link(0).flush();
+        net.fabric.advance(millis(20));
+        let now = net.fabric.now();
+        net.link(0).poll(now);
+        while net.link(0).receive(|_| ()).is_some() {}
+    }
+}
+
+#[test]
+fn a_flood_of_oversized_packets_and_one_leave_end_no_group_of_the_host() {
+    let (mut net, group) = (Net::of(2), "239.1.2.3");
+    let peer = net.introduce(0, 1);
+    let groups = vec![(None, group.parse().unwrap())];
+    net.link(0).follow_host(&HostFacts { groups, ..HostFacts::default() });
+    net.run(seconds(5));
+    assert!(net.group_reaches(1, group, 0));
+    _ = net.link(0).send(&report(guest(2), group, false));
+    flood_with_oversize(&mut net, peer, 250);
+    assert_eq!(net.link(0).groups().filter(|group| group.listening).count(), 4);
+}
+
+#[test]
+fn a_flood_of_oversized_packets_leaves_another_guest_its_icmp() {
+    let mut net = Net::of(2);
+    let peer = net.introduce(0, 1);
+    for number in [2, 2, 2, 2, 2, 2, 2, 2, 1] {
+        let packet =
+            dont_fragment(udp(ip(100 + usize::from(number)).into(), ip(1).into(), 9, &[7; 3000]));
+        _ = net.link(0).send(&frame(peer, guest(number), &packet));
+    }
+    net.poll_until_quiet();
+    assert!(net.made_up(0).iter().any(|it| destination(it) == guest(1) && it[12..14] == [8, 0]));
+}
+
+#[test]
+fn one_guests_many_macs_take_no_group_from_the_host() {
+    let (mut net, groups) = (Net::of(2), ["239.2.0.1", "239.2.0.2", "239.2.0.3"]);
+    net.link(0).follow_host(&HostFacts {
+        groups: groups.map(|group| (None, group.parse().unwrap())).into(),
+        guests: (0..70).map(|number| Guest { mac: ghost(number), port: 7, mtu: 2044 }).collect(),
+        ..HostFacts::default()
+    });
+    net.run(seconds(1));
+    (0..70).for_each(|it| net.send(0, &report(ghost(it), &format!("239.1.0.{it}"), true)));
+    net.run(seconds(300));
+    assert_eq!(groups.map(|group| net.group_reaches(1, group, 0)), [true; 3]);
+}
+
+#[test]
+fn joining_and_leaving_in_a_flood_leaves_no_membership_behind() {
+    let mut net = Net::empty();
+    net.add(config(|config| config.leave_groups = true));
+    for round in 0..4 {
+        for number in 0..60 {
+            net.send(0, &report(guest(2), &format!("239.1.{round}.{number}"), true));
+        }
+        for number in 0..60 {
+            net.send(0, &report(guest(2), &format!("239.1.{round}.{number}"), false));
+        }
+        net.run(seconds(4));
+    }
+    net.run(seconds(400));
+    assert_eq!(net.fabric.memberships(net.id(0)).len(), 3);
 }

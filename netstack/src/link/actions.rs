@@ -29,7 +29,8 @@ pub fn run(parts: &mut Parts<impl Adapter>) {
                 messages::query(parts, partition, source, destination);
             }
             Some(Action::Solicited(station, ip)) => parts.hear_solicitations(station, ip),
-            Some(Action::Listen(station, listening)) => parts.receive_group(station, listening),
+            // A group that finds no room was counted when it was reported.
+            Some(Action::Listen(station, listening)) => _ = parts.receive_group(station, listening),
             Some(Action::LastCall(station, group)) => parts.last_call(station, group),
             Some(Action::Remove(station)) => parts.remove_station(station),
             None => break,

@@ -36,6 +36,7 @@ impl MacKey {
     #[inline]
     pub fn new(partition: PartitionId, mac: MacAddress) -> Self {
         let [a, b, c, d, e, f] = mac.octets();
-        Self(u64::from_le_bytes([a, b, c, d, e, f, partition.0, 0]))
+        let (low, high) = (u32::from_le_bytes([a, b, c, d]), u16::from_le_bytes([e, f]));
+        Self(u64::from(low) | u64::from(high) << 32 | u64::from(partition.0) << 48)
     }
 }

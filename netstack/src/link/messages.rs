@@ -84,7 +84,9 @@ pub fn too_big(
 ) {
     let to @ (partition, _) = parts.hosts.identity(station);
     let mtu = parts.fabric.partition(partition).mtu;
-    if parts.policy.originates {
+    // A guest leaves the last slot for the link's questions, however many MACs it has.
+    let has_slot = parts.cx.transport.receive_pool().free_slots() > 1 || to.1 == parts.hosts.mac();
+    if has_slot && parts.hosts.may_cause_error(station, parts.cx.now) {
         deliver(parts, to, ether_type, |out, pool| write(out, pool, mtu));
     }
 }

@@ -149,19 +149,21 @@ impl<A: Adapter> Parts<A> {
 
     pub fn listen(&mut self, station: StationId, group: IpAddr, basis: Basis) {
         if let Some(listening) = self.hosts.listen(station, group, basis, self.cx.now) {
-            self.receive_group(station, listening);
+            let received = self.receive_group(station, listening);
+            received.unwrap_or_else(|reason| _ = self.cx.counters.count_drop(reason));
         }
     }
 
     pub fn receive_group(
         &mut self,
         station: StationId,
-        Listening { group, until, rank }: Listening,
-    ) {
+        wanted: Listening,
+    ) -> Result<(), DropReason> {
         let (partition, _) = self.hosts.identity(station);
-        if self.fabric.is_up(partition) {
-            self.fabric.listen(&mut self.cx, (partition, group), until, rank);
+        if !self.fabric.is_up(partition) {
+            return Ok(());
         }
+        self.fabric.listen(&mut self.cx, (partition, wanted.group), wanted.until, wanted.rank)
     }
 
     /// Another station, or another IP group with the same MGID, may still want a group that this

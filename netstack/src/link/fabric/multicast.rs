@@ -17,6 +17,7 @@ use crate::link::transport::Context;
 use crate::report::{self, Resolution};
 use crate::translate::icmp::ALL_NODES;
 use crate::wire::mad::Status;
+use crate::wire::mad::join_state::FULL_MEMBER;
 use crate::{DropReason, Error, ErrorKind, Gid};
 
 /// How long a new listener may go without traffic from us.
@@ -49,7 +50,11 @@ impl Fabric {
             if self.groups.room() <= PERMANENT_GROUPS * unstarted {
                 let mut passed_over = 0;
                 let is_spare = |group: &Group| {
-                    !group.is_listening() && self.destinations[group.destination].parked == 0
+                    let destination = &self.destinations[group.destination];
+                    let is_leaving = self.leaves_groups
+                        && destination.is_asking
+                        && group.holds(FULL_MEMBER) != 0;
+                    !group.is_listening() && destination.parked == 0 && !is_leaving
                 };
                 let victim = self.groups.victim(|group| {
                     passed_over += usize::from(is_spare(group));
@@ -125,24 +130,23 @@ impl Fabric {
         ip: IpGroup,
         until: Instant,
         rank: u32,
-    ) {
+    ) -> Result<(), DropReason> {
         let key @ (_, gid) = self.group_key(ip);
         let is_new = self.groups.find(key).is_none_or(|id| !self.groups[id].is_listening());
         if is_new && self.listeners.is_full(gid) {
+            let victim = self.listeners.rival(&self.groups, rank).ok_or(DropReason::GroupLimit)?;
             cx.counters.count_drop(DropReason::GroupLimit);
-            let Some(victim) = self.listeners.rival(&self.groups, rank) else { return };
             self.groups[victim].move_expiry(&mut self.group_sweep.timer, |_| cx.now);
             self.expire_listeners(cx, victim);
         }
-        let Some(id) = self.find_or_add_group(cx, key) else {
-            return cx.counters.count_drops(DropReason::GroupLimit, 1);
-        };
+        let id = self.find_or_add_group(cx, key).ok_or(DropReason::GroupLimit)?;
         self.groups[id].listen_until(until, rank, &mut self.group_sweep.timer);
         if is_new {
             self.listeners.added(rank);
             self.destinations.set_refusals(self.groups[id].destination, 0);
             self.ask_to_listen(id);
         }
+        Ok(())
     }
 
     fn ask_to_listen(&mut self, id: GroupId) {
@@ -317,7 +321,7 @@ impl Fabric {
         if group.is_listening() {
             self.ask_to_listen(id);
         } else if group.lost_listeners(cx, self.leaves_groups) {
-            self.destinations.ask(group.destination, Priority::Paced);
+            self.destinations.ask(group.destination, Priority::Bulk);
         }
     }
 

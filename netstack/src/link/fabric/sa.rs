@@ -35,7 +35,7 @@ pub enum Priority {
     Paced,
     /// Traffic is waiting, for a group that may not exist.
     Guess,
-    /// One of many joins for one listener.
+    /// One of many joins for one listener, or a leave.
     Bulk,
 }
 

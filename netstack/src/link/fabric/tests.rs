@@ -161,7 +161,7 @@ fn a_peer_that_speaks_from_another_lid_loses_its_shortcut_and_is_followed() {
 fn a_group_is_attached_while_it_has_listeners() {
     let mut bench = Bench::up();
     let until = bench.cx.now + Duration::from_secs(5);
-    bench.fabric.listen(&mut bench.cx, (UNTAGGED, [239, 1, 2, 3].into()), until, 0);
+    bench.fabric.listen(&mut bench.cx, (UNTAGGED, [239, 1, 2, 3].into()), until, 0).unwrap();
     bench.answer(Status::OK, 0xc001);
     assert_eq!(bench.cx.adapter().attached[3].to_string(), "ff12:401b:ffff::f01:203");
     bench.wait(5);

@@ -37,7 +37,7 @@ impl Fabric {
             if self.is_peer_table_full.is_first() {
                 log::warn!(
                     "the peer table is full, so those not sent to lately are forgotten and found again; \
-                     raise the limit of peers"
+                     that costs an ARP or ND exchange each, and the library's limit is max_peers"
                 );
             }
         }

@@ -22,7 +22,7 @@ pub enum Asker {
 pub struct Listening {
     pub group: IpAddr,
     pub until: Instant,
-    /// How many groups of its kind the listener had before. Where groups compete the lower rank
+    /// How many groups of its kind the listener had before, and MACs its guest. Where groups compete the lower rank
     /// wins, so that whoever holds most gives way.
     pub rank: u32,
 }

@@ -102,19 +102,16 @@ pub struct Announcer {
     addresses: Shared<Address>,
     tasks: Sweep,
     renewal: Sweep,
-    /// When a question last had to wait for a slot.
-    held_up: Instant,
     forgotten: u64,
     is_full: Once,
 }
 
 impl Announcer {
-    pub fn new(capacity: usize, stations: usize, seed: u64, now: Instant) -> Self {
+    pub fn new(capacity: usize, stations: usize, seed: u64) -> Self {
         Self {
             addresses: Shared::new(capacity, stations, seed),
             tasks: Sweep::default(),
             renewal: Sweep::default(),
-            held_up: now - FRESH,
             forgotten: 0,
             is_full: Once::default(),
         }
@@ -124,8 +121,8 @@ impl Announcer {
         [self.tasks.timer, self.renewal.timer]
     }
 
-    pub fn held_up(&self) -> Instant {
-        self.held_up
+    pub fn has_any(&self, station: StationId) -> bool {
+        self.addresses.count(station.index()) > 0
     }
 
     /// How many addresses have made room for others since the last call.
@@ -161,6 +158,7 @@ impl Announcer {
         match self.addresses.find(key) {
             _ if !can_be_owned(key.1) => return None,
             Some(id) if self.addresses[id].station == station => return Some(id),
+            Some(id) if self.addresses[id].origin > Origin::Traffic => return None,
             Some(moved) => self.addresses.remove(moved),
             None if self.addresses.room() == 0 => self.make_room(station)?,
             None => {}
@@ -237,7 +235,7 @@ impl Announcer {
     /// A station has used the address in ARP or ND. Its first is asked for at once, to find out
     /// whether its silence will mean anything. Returns whether the address is kept.
     pub fn learn(&mut self, station: StationId, key: Key, is_tested: bool, now: Instant) -> bool {
-        let is_first = self.addresses.count(station.index()) == 0;
+        let is_first = !self.has_any(station);
         let Some(id) = self.remember(station, key, now) else { return false };
         let address = &mut self.addresses[id];
         address.claimed = Some(now);
@@ -307,7 +305,7 @@ impl Announcer {
         self.renewal.timer.no_later_than(now);
     }
 
-    pub fn poll(&mut self, stations: &Stations, conditions: &Conditions<'_>) -> Option<Action> {
+    pub fn poll(&mut self, stations: &mut Stations, conditions: &Conditions<'_>) -> Option<Action> {
         let now = conditions.now;
         let is_solicited = |address: &Address| address.key.1.is_ipv6() && address.is_owned();
         if let Some(id) = self.renewal.next(now, &self.addresses, is_solicited) {
@@ -340,7 +338,7 @@ impl Announcer {
             if is_due && has_slot {
                 return Some(action);
             } else if is_due && address.task != Task::Announce {
-                self.held_up = now;
+                stations[station].prolong_call(now);
             }
         }
         None

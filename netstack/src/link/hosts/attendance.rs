@@ -9,9 +9,10 @@ use core::net::IpAddr;
 use smoltcp::time::{Duration, Instant};
 
 use super::action::Conditions;
+use super::announcer::Announcer;
 use super::facts::Bridge;
 use super::listeners::Listeners;
-use super::station::{Answers, Station, Stations};
+use super::station::{Answers, CALL_TIME, Station, Stations};
 use crate::MacAddress;
 use crate::link::ids::StationId;
 use crate::link::time::{Sweep, Timer};
@@ -19,8 +20,6 @@ use crate::link::time::{Sweep, Timer};
 const LONGEST_IDLE: core::time::Duration = core::time::Duration::from_secs(u32::MAX as u64);
 /// Added to the idle time, so that traffic with exactly that period causes no question.
 const GRACE: Duration = Duration::from_secs(1);
-/// Long enough for three questions a second apart.
-const CALL_TIME: Duration = Duration::from_secs(3);
 const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(5);
 /// Searches for a station that can give way are paced in this many lanes, by the newcomer's kind
 /// and port, so that a flood uses up only its own lane's share.
@@ -43,7 +42,7 @@ pub enum Newcomer {
 }
 
 pub enum Step {
-    /// Ask the stations whose call begins now.
+    /// Ask the stations that have an unanswered call.
     Call,
     Remove(StationId),
 }
@@ -52,8 +51,7 @@ pub enum Step {
 pub struct Evidence<'a> {
     /// The link's own MAC, which never goes.
     pub own: MacAddress,
-    /// When a question last had to wait for a slot, so that some station may have been asked late.
-    pub held_up: Instant,
+    pub announcer: &'a Announcer,
     pub listeners: &'a Listeners,
     pub now: Instant,
 }
@@ -61,7 +59,7 @@ pub struct Evidence<'a> {
 impl Evidence<'_> {
     /// When a station that has not answered its call has had time enough.
     fn call_ends(&self, station: &Station) -> Option<Instant> {
-        Some(station.unanswered_call()?.max(self.held_up) + CALL_TIME)
+        Some(station.unanswered_call()? + CALL_TIME)
     }
 
     fn is_absent(&self, station: &Station) -> bool {
@@ -75,9 +73,7 @@ impl Evidence<'_> {
 
     /// It never answered, and nothing depends on it: it can come back with its next frame.
     fn is_dispensable(&self, id: StationId, station: &Station) -> bool {
-        station.answers == Answers::None
-            && !station.has_conversed()
-            && !self.listeners.has_groups(id)
+        station.answers == Answers::None && !station.is_reached() && !self.listeners.has_groups(id)
     }
 }
 
@@ -152,6 +148,7 @@ impl Attendance {
         match self.roll_call {
             Some(_) if is_roll_call => {
                 (self.roll_call, self.next_roll_call) = (None, now + ROLL_CALL_INTERVAL);
+                self.has_called = true;
             }
             Some(when) => self.sweep.timer.no_later_than(when),
             None => {}
@@ -185,18 +182,21 @@ impl Attendance {
             spare.max_by_key(|(_, station)| station.admitted).map(|(id, _)| id)
         };
         let is_absent = |station: &Station| evidence.is_absent(station);
-        let is_stale = |it: &Station| is_absent(it) && it.quiet_since() + self.idle <= now;
-        // A few that never answer are guests with firewalls. Many are a flood, or have left.
+        let is_mute = |station: &Station| station.answers == Answers::None;
+        let is_stale =
+            |it: &Station| is_absent(it) && (!is_mute(it) || it.quiet_since() + self.idle <= now);
+        // A few that give no answer are guests with firewalls, or with no known address to be asked
+        // about. Many are a flood, or have left.
         let of_many = |share: usize, is_one: &dyn Fn(&Station) -> bool| {
             let is_many = guests().filter(|(_, it)| is_one(it)).count() > stations.len() / share;
             newest(&|_, station| is_many && is_one(station))
         };
-        let has_left = newest(&|_, station| evidence.has_left(station));
+        let has_left = newest(&|id, it| evidence.has_left(it) && evidence.announcer.has_any(id));
         let victim = has_left
             .or_else(|| newest(&|id, it| is_absent(it) && evidence.is_dispensable(id, it)))
             .or_else(|| newest(&|id, it| is_real && evidence.is_dispensable(id, it)))
             .or_else(|| of_many(8, &is_stale))
-            .or_else(|| of_many(2, &|station| is_real && station.answers == Answers::None))
+            .or_else(|| of_many(2, &is_mute).filter(|&id| is_real || is_absent(&stations[id])))
             .or_else(|| {
                 let fullest = fuller_port(guests().map(|(_, it)| bridge.port_of(it.mac)), port?)?;
                 newest(&|_, station| bridge.port_of(station.mac) == Some(fullest))

@@ -47,6 +47,10 @@ impl Bridge {
         Self { guests, mtu, narrowest }
     }
 
+    pub fn exists(&self) -> bool {
+        self.mtu != usize::MAX || !self.guests.is_empty()
+    }
+
     fn guest(&self, mac: MacAddress) -> Option<&Guest> {
         Some(&self.guests[self.guests.binary_search_by_key(&mac, |guest| guest.mac).ok()?])
     }

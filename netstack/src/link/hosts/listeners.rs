@@ -6,19 +6,16 @@
 
 use core::net::IpAddr;
 
-use smoltcp::time::{Duration, Instant};
+use smoltcp::time::Instant;
 
 use super::action::Listening;
-use super::querier::{LAST_CALL, MEMBERSHIP};
+use super::querier::{LAST_CALL, MEMBERSHIP, ONE_ANSWER};
 use super::shared::{Held, Shared};
 use super::station::Stations;
 use crate::link::ids::StationId;
 use crate::link::table::{Cursor, Keyed};
 use crate::link::time::{Sweep, Timer};
 use crate::translate::icmp;
-
-/// One answer to a query is spread over the query's response time, by default this (RFC 3376 §8.3).
-const ONE_ANSWER: Duration = Duration::from_secs(10);
 
 /// Why a station counts as a listener, from the weakest reason to the strongest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -157,6 +154,7 @@ impl Listeners {
             if until <= now {
                 self.table.remove(id);
             } else if basis != Basis::Left {
+                let rank = rank + stations[station].handicap;
                 return Some(Step::Renew(station, Listening { group, until, rank }));
             }
         }

@@ -14,7 +14,7 @@ mod sources;
 mod station;
 
 use alloc::boxed::Box;
-use alloc::collections::BTreeSet;
+use alloc::collections::{BTreeMap, BTreeSet};
 use core::net::{IpAddr, Ipv4Addr};
 
 use smoltcp::time::{Duration, Instant};
@@ -83,7 +83,7 @@ impl Hosts {
         // Guests share groups, and a group that was left is listed a little longer.
         let listeners = config.max_groups * (2 + guests.min(6));
         let speaker = originates.then(|| Speaker {
-            announcer: Announcer::new(config.max_addresses + guests, capacity, seed, now),
+            announcer: Announcer::new(config.max_addresses + guests, capacity, seed),
             querier: Querier::new(config.partitions()),
             listeners: Listeners::new(listeners, capacity, seed),
             attendance: Attendance::new(config.station_idle, now),
@@ -148,6 +148,11 @@ impl Hosts {
         station
     }
 
+    /// Whether to send an ICMP error about a packet from or to the station.
+    pub fn may_cause_error(&mut self, id: StationId, now: Instant) -> bool {
+        self.speaker.is_some() && self.stations[id].may_cause_error(now)
+    }
+
     pub fn set_router(&mut self, id: StationId, is_router: bool) {
         self.stations[id].is_router = is_router;
     }
@@ -161,6 +166,8 @@ impl Hosts {
     ) -> Option<StationId> {
         let id =
             self.stations.insert(Station::new(partition, mac, self.bridge.mtu_of(mac), now))?;
+        // Until more is known, it may be one more MAC of a guest that has all the others.
+        self.stations[id].handicap = (self.stations.len() - self.homes.len() - 1) as u32;
         if let Some(speaker) = &mut self.speaker {
             speaker.attendance.admitted(now);
             if 3 * self.stations.room() < self.stations.len() {
@@ -183,7 +190,7 @@ impl Hosts {
             );
         }
         attendance.crowded(now);
-        let evidence = Evidence { own: self.mac, held_up: announcer.held_up(), listeners, now };
+        let evidence = Evidence { own: self.mac, announcer, listeners, now };
         attendance.victim((&self.stations, &self.bridge), &evidence, (mac, what))
     }
 
@@ -225,9 +232,15 @@ impl Hosts {
             self.mac = mac;
         }
         self.bridge = Bridge::new(facts);
-        self.stations
-            .values_mut()
-            .for_each(|station| station.mtu = self.bridge.mtu_of(station.mac));
+        let mut on_port = BTreeMap::<u32, u32>::new();
+        for station in self.stations.values_mut() {
+            station.mtu = self.bridge.mtu_of(station.mac);
+            if let Some(port) = self.bridge.port_of(station.mac).filter(|_| station.mac != self.mac)
+            {
+                let earlier = on_port.entry(port).or_default();
+                (station.handicap, *earlier) = (*earlier, *earlier + 1);
+            }
+        }
         let Some(Speaker { announcer, listeners, .. }) = &mut self.speaker else { return };
         let listed: BTreeSet<_> = facts.addresses.iter().collect();
         announcer.unassign(|ip| listed.contains(&ip));
@@ -293,12 +306,16 @@ impl Hosts {
             // Now that it has something to report, a query shows whether it answers.
             querier.query_soon(now);
         }
-        Some(Listening { group, until: now + MEMBERSHIP, rank })
+        Some(Listening { group, until: now + MEMBERSHIP, rank: rank + self.stations[id].handicap })
     }
 
     /// A station has answered a query of `group`'s IP version.
     pub fn answered_query(&mut self, id: StationId, group: IpAddr, now: Instant) {
-        self.stations[id].reported[usize::from(group.is_ipv6())] = Some(now);
+        let (station, version) = (&mut self.stations[id], usize::from(group.is_ipv6()));
+        station.answers_queries[version] = true;
+        if self.speaker.as_ref().is_some_and(|speaker| speaker.querier.expects_all_groups(now)) {
+            station.reported[version] = Some(now);
+        }
     }
 
     pub fn leave(&mut self, id: StationId, group: IpAddr, now: Instant) {
@@ -337,6 +354,9 @@ impl Hosts {
     pub fn answered(&mut self, id: StationId, asker: Asker, ip: IpAddr, now: Instant) {
         let station = &mut self.stations[id];
         station.called = None;
+        if !self.bridge.exists() {
+            station.handicap = 0;
+        }
         // An answer for IPv6 says nothing of which ARP gets through.
         if ip.is_ipv4() || station.answers == Answers::None {
             station.answers =
@@ -424,11 +444,11 @@ impl Hosts {
     pub fn poll_action(&mut self, conditions: &Conditions<'_>) -> Option<Action> {
         let now = conditions.now;
         let Speaker { announcer, querier, listeners, attendance, .. } = self.speaker.as_mut()?;
-        let evidence = Evidence { own: self.mac, held_up: announcer.held_up(), listeners, now };
+        let evidence = Evidence { own: self.mac, announcer, listeners, now };
         match attendance.poll(&mut self.stations, &evidence, conditions) {
             Some(attendance::Step::Remove(id)) => return Some(Action::Remove(id)),
             Some(attendance::Step::Call) => {
-                announcer.ask(now, |id| self.stations[id].called == Some(now));
+                announcer.ask(now, |id| self.stations[id].called.is_some());
                 // One whose addresses are not known may still answer a query.
                 querier.query_soon(now);
             }
@@ -436,7 +456,7 @@ impl Hosts {
         }
         match querier.poll(conditions) {
             Some(querier::Step::Send(query)) => return Some(query),
-            Some(querier::Step::RoundEnded) => {
+            Some(querier::Step::Pause) => {
                 announcer.renew_solicited_groups(now);
                 listeners.renew(now);
             }
@@ -445,7 +465,7 @@ impl Hosts {
         match listeners.poll(&self.stations, now) {
             Some(listeners::Step::Renew(id, listening)) => Some(Action::Listen(id, listening)),
             Some(listeners::Step::LastCall(id, group)) => Some(Action::LastCall(id, group)),
-            None => announcer.poll(&self.stations, conditions),
+            None => announcer.poll(&mut self.stations, conditions),
         }
     }
 }

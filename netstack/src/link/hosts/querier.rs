@@ -18,6 +18,8 @@ pub const MEMBERSHIP: Duration = Duration::from_secs(260);
 const OTHER_QUERIER_PRESENT: Duration = Duration::from_secs(255);
 /// A tenth of the RFC's default, so that listeners are found soon after a start.
 pub const RESPONSE_TIME: Duration = Duration::from_secs(1);
+/// One answer to a query is spread over the query's response time, by default this (RFC 3376 §8.3).
+pub const ONE_ANSWER: Duration = Duration::from_secs(10);
 /// After a leave, how long the other listeners have to speak up.
 pub const LAST_CALL: Duration = Duration::from_secs(4);
 
@@ -40,7 +42,8 @@ const ROUND: [(IpAddr, IpAddr); 5] = [
 /// One step of a round.
 pub enum Step {
     Send(Action),
-    RoundEnded,
+    /// The round is over, or cannot go on for want of a slot.
+    Pause,
 }
 
 pub struct Querier {
@@ -51,6 +54,8 @@ pub struct Querier {
     /// Starts short and doubles, since the interface often joins a bridge just after it comes up.
     interval: Duration,
     last_round: Option<Instant>,
+    /// The last general query, ours or another's, that no leave had caused.
+    last_routine: Option<Instant>,
     /// How many messages of the present round are done.
     sent: usize,
     timer: Timer,
@@ -63,6 +68,7 @@ impl Querier {
             has_reason: false,
             interval: QUERY_INTERVAL,
             last_round: None,
+            last_routine: None,
             sent: 0,
             timer: Timer::default(),
         }
@@ -88,6 +94,13 @@ impl Querier {
     pub fn heard(&mut self, partition: PartitionId, source: IpAddr, now: Instant) {
         let other = &mut self.others[partition.index()][usize::from(source.is_ipv6())];
         *other = Some(now + OTHER_QUERIER_PRESENT);
+        self.last_routine = Some(now);
+    }
+
+    /// Whether an answer now is one to a general query, and so names all of a station's groups.
+    /// After a leave, another querier may be asking about one group alone.
+    pub fn expects_all_groups(&self, now: Instant) -> bool {
+        self.last_routine.is_some_and(|asked| now <= asked + ONE_ANSWER)
     }
 
     fn is_wanted(
@@ -118,14 +131,18 @@ impl Querier {
                 return Some(Step::Send(Action::Query { partition, source, destination }));
             } else {
                 self.timer.no_later_than(now + SLOT_RETRY);
-                return None;
+                let is_news = self.last_round.is_none_or(|last| last + RESPONSE_TIME <= now);
+                return is_news.then(|| self.last_round = Some(now)).map(|()| Step::Pause);
             }
+        }
+        if !self.has_reason {
+            self.last_routine = Some(now);
         }
         (self.sent, self.last_round, self.has_reason) = (0, Some(now), false);
         if PartitionId::all(self.others.len()).any(conditions.is_up) {
             self.timer.no_later_than(now + self.interval);
             self.interval = QUERY_INTERVAL.min(self.interval * 2);
         }
-        Some(Step::RoundEnded)
+        Some(Step::Pause)
     }
 }

@@ -2,12 +2,18 @@
 
 use core::net::IpAddr;
 
-use smoltcp::time::Instant;
+use smoltcp::time::{Duration, Instant};
 
 use super::sources::Sources;
 use crate::MacAddress;
 use crate::link::ids::{MacKey, PartitionId, StationTag};
 use crate::link::table::{Keyed, Slab};
+
+/// Long enough for three questions a second apart.
+pub const CALL_TIME: Duration = Duration::from_secs(3);
+/// ICMP errors are limited (RFC 4443 §2.4), which also leaves other stations slots for theirs.
+const ERRORS_AN_INTERVAL: u8 = 4;
+const ERROR_INTERVAL: Duration = Duration::from_millis(1);
 
 pub type Stations = Slab<Station, StationTag>;
 
@@ -36,15 +42,19 @@ pub struct Station {
     pub(super) answers: Answers,
     /// When it was asked for a sign of life that it has not given.
     pub(super) called: Option<Instant>,
-    /// When it last answered a membership query, for IPv4 and for IPv6.
+    /// Whether it answers membership queries, for IPv4 and for IPv6, and when it last answered one
+    /// that asked for all of its groups.
+    pub(super) answers_queries: [bool; 2],
     pub(super) reported: [Option<Instant>; 2],
     /// Whether its first report of each IP version has been followed by a query.
     pub(super) was_queried: [bool; 2],
     last_heard: Instant,
-    last_reached: Instant,
-    is_reached: bool,
-    /// Whether it has sent after a peer sent to it, so that some peer relies on its queue pair.
-    has_conversed: bool,
+    /// When a peer last sent it an IP packet.
+    last_reached: Option<Instant>,
+    /// Added to the rank of its groups, so that one guest gains nothing from many MACs.
+    pub(super) handicap: u32,
+    /// When the present interval ends, and how many ICMP errors it has caused in it.
+    errors: (Instant, u8),
 }
 
 impl Station {
@@ -59,23 +69,24 @@ impl Station {
             admitted: now,
             answers: Answers::None,
             called: None,
+            answers_queries: [false; 2],
             reported: [None; 2],
             was_queried: [false; 2],
             last_heard: now,
-            last_reached: now,
-            is_reached: false,
-            has_conversed: false,
+            last_reached: None,
+            handicap: 0,
+            errors: (now, 0),
         }
     }
 
     #[inline(always)]
     pub(super) fn heard(&mut self, now: Instant) {
-        (self.last_heard, self.has_conversed) = (now, self.is_reached);
+        self.last_heard = now;
     }
 
     #[inline(always)]
     pub(super) fn reached(&mut self, now: Instant) {
-        (self.last_reached, self.is_reached) = (now, true);
+        self.last_reached = Some(now);
     }
 
     /// Without carrier it cannot speak, so its silence starts afresh.
@@ -85,11 +96,26 @@ impl Station {
 
     /// Whether it has shown that it answers membership queries of `group`'s IP version.
     pub fn answers_queries(&self, group: IpAddr) -> bool {
-        self.reported[usize::from(group.is_ipv6())].is_some()
+        self.answers_queries[usize::from(group.is_ipv6())]
     }
 
-    pub(super) fn has_conversed(&self) -> bool {
-        self.has_conversed
+    /// Whether some peer relies on its queue pair.
+    pub(super) fn is_reached(&self) -> bool {
+        self.last_reached.is_some()
+    }
+
+    pub(super) fn may_cause_error(&mut self, now: Instant) -> bool {
+        let (end, count) =
+            if now < self.errors.0 { self.errors } else { (now + ERROR_INTERVAL, 0) };
+        self.errors = (end, count.saturating_add(1));
+        count < ERRORS_AN_INTERVAL
+    }
+
+    /// A question had to wait for a slot, so a call that is under way begins again.
+    pub(super) fn prolong_call(&mut self, now: Instant) {
+        if self.unanswered_call().is_some_and(|called| now < called + CALL_TIME) {
+            self.called = Some(now);
+        }
     }
 
     pub(super) fn last_heard(&self) -> Instant {
@@ -98,7 +124,7 @@ impl Station {
 
     /// Since when no traffic has passed in either direction.
     pub(super) fn quiet_since(&self) -> Instant {
-        self.last_heard.max(self.last_reached)
+        self.last_reached.map_or(self.last_heard, |reached| reached.max(self.last_heard))
     }
 
     /// When it was called, if it has not answered. Any frame will do as the answer of a station

@@ -52,7 +52,12 @@ pub fn ip(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<
 pub fn arp(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<(), DropReason> {
     let Arp { operation, sender, sender_ip, target, target_ip } =
         Arp::<LinkAddress>::parse(arrival.bytes(parts))?;
-    let sender = claim(parts, arrival, sender, sender_ip.into())?;
+    let sender = claim(
+        parts,
+        arrival,
+        sender,
+        matches!(operation, arp::REQUEST | arp::REPLY).then_some(sender_ip.into()),
+    )?;
     arrival.header.source = sender;
     // A request's target address means nothing, and some senders leave rubbish there.
     let target = (operation != arp::REQUEST).then(|| mac_for(parts, arrival.partition, target));
@@ -76,7 +81,7 @@ fn discovery(
         }
         _ => (source, ip.source, target),
     };
-    let own_mac = own.map(|address| claim(parts, arrival, address, own_ip)).transpose()?;
+    let own_mac = own.map(|address| claim(parts, arrival, address, Some(own_ip))).transpose()?;
     let other_mac = other.and_then(|address| mac_for(parts, arrival.partition, address));
     arrival.len =
         nd::to_ethernet(arrival.buffer(parts), arrival.len, |_, address| match Some(address) {
@@ -86,18 +91,20 @@ fn discovery(
     Ok(())
 }
 
-/// Learns that `ip` is at `address`, as an ARP or ND packet says, and returns the MAC for it.
+/// Learns that `ip` is at `address`, if an ARP or ND packet says so, and returns the MAC for it.
 fn claim(
     parts: &mut Parts<impl Adapter>,
     arrival: &mut Arrival<'_>,
     address: LinkAddress,
-    ip: IpAddr,
+    ip: Option<IpAddr>,
 ) -> Result<MacAddress, DropReason> {
     if own_mac(parts, address).is_some() {
         return Err(DropReason::BadSource);
     }
     let peer = parts.learn_peer(arrival.partition, address)?;
-    parts.hosts.release_address((arrival.partition, ip), None);
+    if let Some(ip) = ip {
+        parts.hosts.release_address((arrival.partition, ip), None);
+    }
     // A proxy speaks for others, and its LID says nothing about theirs.
     let Received { source_lid, source_qpn, .. } = arrival.received;
     let is_sender =

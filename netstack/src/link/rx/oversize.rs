@@ -33,7 +33,9 @@ pub fn fit(
         Err(_) if packet.len() <= mtu => Ok(None),
         Err(reason) => {
             let mut error = [0; v6::MIN_MTU];
-            if let Some(len) = icmp::too_big(&mut error, packet, mtu) {
+            if let Some(len) = icmp::too_big(&mut error, packet, mtu)
+                && parts.hosts.may_cause_error(station, parts.cx.now)
+            {
                 let ends = (station, arrival.header.source);
                 tx::send_own(parts, ends, arrival.header.ether_type, |out| {
                     crate::wire::emit_into(out, &error[..len])

@@ -57,7 +57,10 @@ pub fn arp(
         if operation == arp::REQUEST && sender_ip.is_unspecified() {
             // It is probing (RFC 5227 §2.1.1), so the address is not its own yet.
             parts.hosts.release_address((origin.partition, target_ip.into()), Some(station));
-        } else if operation == arp::REPLY && origin.destination == parts.hosts.driver_mac() {
+        } else if operation == arp::REPLY
+            && station == origin.station
+            && origin.destination == parts.hosts.driver_mac()
+        {
             let asker = if target_ip.is_unspecified() { Asker::Nobody } else { Asker::Driver };
             parts.hosts.answered(station, asker, sender_ip.into(), parts.cx.now);
         }
@@ -93,12 +96,14 @@ fn discovery(
         Some(ip) if is_advertisement => (target, ip.into()),
         _ => (source, ip.source),
     };
-    // A proxy, or one of several holders, names its MAC without overriding (RFC 4861 §7.2.7, §7.2.8).
     let is_answer = is_advertisement && origin.destination == parts.hosts.driver_mac();
-    let is_shared = is_advertisement && !is_answer && own.is_some() && !nd::overrides(bytes);
+    // A proxy, or one of several holders, does not override (RFC 4861 §7.2.7, §7.2.8). Neither does
+    // an owner that leaves its MAC out, but that one answers from the address itself.
+    let is_owner = own.is_none() && ip.source == own_ip;
+    let is_shared = is_advertisement && !is_answer && !is_owner && !nd::overrides(bytes);
     let (own_address, station) =
         claim(parts, origin, own.unwrap_or_default(), (!is_shared).then_some(own_ip))?;
-    if let Some(station) = station.filter(|_| is_answer) {
+    if let Some(station) = station.filter(|&station| is_answer && station == origin.station) {
         parts.hosts.answered(station, Asker::Driver, own_ip, parts.cx.now);
     }
     if let Some((station, is_router)) = station.zip(summary.is_router) {
