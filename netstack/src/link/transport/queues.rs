@@ -91,7 +91,10 @@ impl<A: Adapter> Transport<A> {
                 (Err(error), _) if error.kind() == ErrorKind::AdapterGone => return Err(error),
                 (Err(error), Some(station)) => {
                     let cause = error.cause();
-                    log::warn!("replacing queue pair {qpn}, which does not restart: {cause}");
+                    log::warn!(
+                        "replacing queue pair {qpn}, which does not restart: {cause}; \
+                         if that recurs, see the kernel's log"
+                    );
                     return Ok(Restart::Broken(station));
                 }
                 (_, None) => {}
