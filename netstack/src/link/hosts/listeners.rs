@@ -45,6 +45,14 @@ fn holder(station: StationId, group: IpAddr) -> usize {
     2 * station.index() + usize::from(is_solicited)
 }
 
+/// Interface-local groups never leave their host (RFC 4291 §2.7).
+fn reaches_the_link(group: IpAddr) -> bool {
+    match group {
+        IpAddr::V4(group) => group.is_multicast(),
+        IpAddr::V6(group) => group.is_multicast() && group.octets()[1] & 0xf >= 2,
+    }
+}
+
 impl Keyed for Listener {
     type Key = (usize, IpAddr);
 
@@ -86,16 +94,25 @@ impl Listeners {
         self.table.count(2 * station.index()) + self.table.count(2 * station.index() + 1) > 0
     }
 
-    /// Returns the group's rank. A listener that finds no room is served all the same, for as long
+    /// Returns the group's rank, unless it is of no concern to the link. A listener that finds no room is served all the same, for as long
     /// as it answers queries.
-    pub fn add(&mut self, station: StationId, group: IpAddr, basis: Basis, now: Instant) -> u32 {
+    pub fn add(
+        &mut self,
+        station: StationId,
+        group: IpAddr,
+        basis: Basis,
+        now: Instant,
+    ) -> Option<u32> {
+        if !reaches_the_link(group) {
+            return None;
+        }
         let holder = holder(station, group);
         let count = self.table.count(holder);
         if let Some(id) = self.table.find((station.index(), group)) {
             let known = &mut self.table[id];
             (known.basis, known.heard) = (known.basis.max(basis), now);
             known.rank = known.rank.min(count - 1);
-            return known.rank;
+            return Some(known.rank);
         }
         if self.table.room() == 0
             && let most = self.table.most(holder)
@@ -105,7 +122,7 @@ impl Listeners {
             self.table.remove(victim);
         }
         self.table.insert(Listener { station, group, basis, heard: now, rank: count });
-        count
+        Some(count)
     }
 
     pub fn leave(&mut self, station: StationId, group: IpAddr, now: Instant) {

@@ -4,9 +4,11 @@
 //! This part calls no other, and outlives an adapter. [`Hosts::poll_action`] says what it wants sent.
 
 mod action;
+mod addresses;
 mod announcer;
 mod attendance;
 mod facts;
+mod groups;
 mod listeners;
 mod querier;
 mod shared;
@@ -15,9 +17,8 @@ mod station;
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
-use core::net::{IpAddr, Ipv4Addr};
 
-use smoltcp::time::{Duration, Instant};
+use smoltcp::time::Instant;
 
 pub use self::action::{Action, Asker, Conditions, Listening};
 pub use self::announcer::can_be_owned;
@@ -31,18 +32,16 @@ use self::listeners::Listeners;
 use self::querier::Querier;
 pub use self::querier::{LAST_CALL, MEMBERSHIP, QUERIER_V6, RESPONSE_TIME};
 pub use self::station::Station;
-use self::station::{Answers, Stations};
+use self::station::Stations;
 use super::ids::{MacKey, PartitionId, StationId, StationTag};
 use super::once::Once;
 use super::table::Table;
 use super::time::Timer;
-use crate::translate::ip::PackedIp;
 use crate::{Config, MacAddress};
 
 /// Searches for unknown MACs are limited in this many lanes, by station and MAC, so that one dead
-/// MAC cannot use up the share of the others. Each lane allows one search an interval.
+/// MAC cannot use up the share of the others.
 const SEARCH_LANES: usize = 16;
-const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
 
 /// All that makes the link write packets of its own.
 struct Speaker {
@@ -254,8 +253,8 @@ impl Hosts {
             None => Some(self.homes[0]),
             Some(tag) => Some(self.homes[1 + config.vlans.iter().position(|it| it.id == tag)?]),
         };
-        let groups = facts.groups.iter().filter(|(_, group)| reaches_the_link(*group));
-        listeners.follow_kernel(groups.filter_map(|&(tag, ip)| Some((home_of(tag)?, ip))), now);
+        let groups = facts.groups.iter().filter_map(|&(tag, ip)| Some((home_of(tag)?, ip)));
+        listeners.follow_kernel(groups, now);
     }
 
     /// A station has a new queue pair, which peers that knew an earlier one must be told.
@@ -273,153 +272,6 @@ impl Hosts {
             announcer.renew_solicited_groups(now);
             announcer.announce(now, |other, _| other == partition);
         }
-    }
-
-    /// Asks for membership reports soon. With `repeatedly`, it does so a few times more.
-    pub fn query(&mut self, now: Instant, repeatedly: bool) {
-        match &mut self.speaker {
-            Some(speaker) if repeatedly => speaker.querier.restart(now),
-            Some(speaker) => speaker.querier.query_soon(now),
-            None => {}
-        }
-    }
-
-    /// A general query from `source` has reached the Ethernet side, or come from it.
-    pub fn heard_querier(&mut self, partition: PartitionId, source: IpAddr, now: Instant) {
-        if let Some(speaker) = &mut self.speaker {
-            speaker.querier.heard(partition, source, now);
-        }
-    }
-
-    /// A station listens to a group. Returns what to ask of the fabric.
-    pub fn listen(
-        &mut self,
-        id: StationId,
-        group: IpAddr,
-        basis: Basis,
-        now: Instant,
-    ) -> Option<Listening> {
-        let Speaker { listeners, querier, .. } = self.speaker.as_mut()?;
-        let rank = reaches_the_link(group).then(|| listeners.add(id, group, basis, now))?;
-        let was_queried = &mut self.stations[id].was_queried[usize::from(group.is_ipv6())];
-        if basis == Basis::Report && !core::mem::replace(was_queried, true) {
-            // Now that it has something to report, a query shows whether it answers.
-            querier.query_soon(now);
-        }
-        Some(Listening { group, until: now + MEMBERSHIP, rank: rank + self.stations[id].handicap })
-    }
-
-    /// A station has answered a query of `group`'s IP version.
-    pub fn answered_query(&mut self, id: StationId, group: IpAddr, now: Instant) {
-        let (station, version) = (&mut self.stations[id], usize::from(group.is_ipv6()));
-        station.answers_queries[version] = true;
-        if self.speaker.as_ref().is_some_and(|speaker| speaker.querier.expects_all_groups(now)) {
-            station.reported[version] = Some(now);
-        }
-    }
-
-    pub fn leave(&mut self, id: StationId, group: IpAddr, now: Instant) {
-        if let Some(speaker) = &mut self.speaker {
-            speaker.listeners.leave(id, group, now);
-        }
-    }
-
-    /// Gives the link an untagged address of its own. Returns whether that is new, or `None` if it
-    /// cannot be kept.
-    pub fn add_address(&mut self, ip: IpAddr, now: Instant) -> Option<bool> {
-        let key = (PartitionId::UNTAGGED, ip);
-        self.speaker.as_mut()?.announcer.assign(self.homes[0], key, Origin::Caller, now)
-    }
-
-    pub fn remove_address(&mut self, ip: IpAddr) {
-        if let Some(speaker) = &mut self.speaker {
-            speaker.announcer.forget(self.homes[0], Some(ip));
-        }
-    }
-
-    /// Whether any station is known to have `ip`.
-    pub fn has_address(&self, partition: PartitionId, ip: IpAddr) -> bool {
-        self.speaker.as_ref().is_some_and(|speaker| speaker.announcer.knows((partition, ip)))
-    }
-
-    /// One of the link's own, by preference one that the caller gave.
-    pub fn own_ipv4_address(&self) -> Option<Ipv4Addr> {
-        match self.speaker.as_ref()?.announcer.ipv4_address(self.homes[0])? {
-            IpAddr::V4(ip) => Some(ip),
-            IpAddr::V6(_) => None,
-        }
-    }
-
-    /// A station has answered the link's question about `ip`.
-    pub fn answered(&mut self, id: StationId, asker: Asker, ip: IpAddr, now: Instant) {
-        let station = &mut self.stations[id];
-        station.called = None;
-        if !self.bridge.exists() {
-            station.handicap = 0;
-        }
-        // An answer for IPv6 says nothing of which ARP gets through.
-        if ip.is_ipv4() || station.answers == Answers::None {
-            station.answers =
-                if asker == Asker::Nobody { Answers::Anonymous } else { Answers::Any };
-        }
-        if let Some(speaker) = &mut self.speaker {
-            speaker.announcer.answered((station.partition, ip), now);
-        }
-    }
-
-    /// A station has used `ip` as its own in ARP or ND. Returns whether the address is kept.
-    pub fn learn_address(&mut self, id: StationId, ip: IpAddr, now: Instant) -> bool {
-        let station = &self.stations[id];
-        let is_tested = station.answers != Answers::None || station.mac == self.mac;
-        let key = (station.partition, ip);
-        self.speaker.as_mut().is_some_and(|it| it.announcer.learn(id, key, is_tested, now))
-    }
-
-    /// How many addresses have made room for others since the last call.
-    pub fn take_forgotten_addresses(&mut self) -> u64 {
-        self.speaker.as_mut().map_or(0, |speaker| speaker.announcer.take_forgotten())
-    }
-
-    /// A peer has used `ip` as its own, or the station `prober` asks whether it is free.
-    pub fn release_address(&mut self, key: (PartitionId, IpAddr), prober: Option<StationId>) {
-        if let Some(speaker) = &mut self.speaker {
-            speaker.announcer.release(key, prober);
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_new_source(&self, id: StationId, ip: PackedIp) -> bool {
-        self.stations[id].sources.is_new(ip)
-    }
-
-    /// A station has sent from a new address.
-    pub fn add_source(&mut self, id: StationId, ip: IpAddr, now: Instant) {
-        let Station { partition, sources, .. } = &mut self.stations[id];
-        sources.add(ip.into());
-        if let Some(speaker) = &mut self.speaker {
-            speaker.announcer.suspect(id, (*partition, ip), now);
-        }
-    }
-
-    /// A station has sent a packet from `source` to a MAC that no peer has. Returns the address in
-    /// whose name to search for that peer, unless there was a search just now. If the station has
-    /// claimed none lately, it is asked, for the sake of its next packet.
-    pub fn start_search(
-        &mut self,
-        id: StationId,
-        source: IpAddr,
-        unknown: MacAddress,
-        now: Instant,
-    ) -> Option<IpAddr> {
-        let Speaker { announcer, next_search, .. } = self.speaker.as_mut()?;
-        // Each station keeps to a quarter of the lanes.
-        let lane = (id.index() * 5 + usize::from(unknown.octets()[5]) % 4) % SEARCH_LANES;
-        let next = &mut next_search[lane];
-        (*next <= now).then(|| *next = now + SEARCH_INTERVAL)?;
-        announcer.speaker_for(id, source, now).or_else(|| {
-            announcer.ask(now, |station| station == id);
-            None
-        })
     }
 
     #[inline]
@@ -467,14 +319,6 @@ impl Hosts {
             Some(listeners::Step::LastCall(id, group)) => Some(Action::LastCall(id, group)),
             None => announcer.poll(&mut self.stations, conditions),
         }
-    }
-}
-
-/// Interface-local groups never leave their host (RFC 4291 §2.7).
-fn reaches_the_link(group: IpAddr) -> bool {
-    match group {
-        IpAddr::V4(group) => group.is_multicast(),
-        IpAddr::V6(group) => group.is_multicast() && group.octets()[1] & 0xf >= 2,
     }
 }
 
