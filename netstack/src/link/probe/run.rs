@@ -2,7 +2,7 @@
 
 use smoltcp::time::{Duration, Instant};
 
-use super::{Outcome, pattern};
+use super::pattern;
 use crate::adapter::{Adapter, GlobalRoute, Path, Received, WorkError};
 use crate::dma::engine::{GRH, PAYLOAD, incoherent};
 use crate::link::time::Timer;
@@ -20,6 +20,14 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long after its send a datagram may take to come back.
 const LOOP_TIMEOUT: Duration = Duration::from_millis(250);
 pub const INLINE_LEN: usize = 32;
+
+/// How a run ended, if it found no fault.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Passed,
+    /// Sends complete, but nothing comes back. Starting again may help.
+    Unanswered,
+}
 
 pub struct Run {
     queue: QueueId,

@@ -10,7 +10,6 @@ use core::ops::Range;
 
 use smoltcp::time::{Duration, Instant};
 
-pub use self::watchdog::PATIENCE as SEND_PATIENCE;
 use super::ids::StationId;
 use super::table::{Id, Keyed, Slab, Table};
 use super::time::{Timer, earliest};
@@ -22,6 +21,8 @@ use crate::report::WorkFailure;
 use crate::wire::datagram::{Envelope, Grh};
 use crate::{Config, Counters, Error, Gid, Lid, PKey, QKey, Qpn};
 
+/// How many seconds a send may stay with the adapter. Linux's driver waits as long.
+pub const SEND_PATIENCE: u8 = 10;
 /// The most receive slots kept back for frames that the link writes itself.
 const RESERVE: usize = 8;
 /// No wake-up says that the adapter has read a request, so one that waits is tried this often.

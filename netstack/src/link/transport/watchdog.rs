@@ -2,12 +2,10 @@
 
 use smoltcp::time::{Duration, Instant};
 
-use super::{Queue, Transport};
+use super::{Queue, SEND_PATIENCE, Transport};
 use crate::Counters;
 use crate::adapter::Adapter;
 
-/// How many seconds a send may stay with the adapter. Linux's driver waits as long.
-pub const PATIENCE: u8 = 10;
 /// Counting ticks costs a packet nothing, and a process that was suspended blames no adapter.
 const TICK: Duration = Duration::from_secs(1);
 
@@ -30,7 +28,7 @@ impl<A: Adapter> Transport<A> {
             let Some(send) = &mut self.in_flight[index] else { continue };
             send.age += u8::from(self.dma.is_with_adapter(index));
             // The first tick can come at once, so only the others count as seconds.
-            if send.age > PATIENCE {
+            if send.age > SEND_PATIENCE {
                 let id = send.queue;
                 let of_queue = self.in_flight.iter_mut().flatten().filter(|send| send.queue == id);
                 of_queue.for_each(|send| send.age = 0);
