@@ -174,7 +174,11 @@ impl Drop for QueuePair {
         if let Err(error) = check(unsafe { ffi::ibv_destroy_qp(self.raw) })
             && !self.shared.device.port(self.port).is_err_and(|error| errors::means_gone(&error))
         {
-            log::error!("cannot destroy queue pair {}, so its pools leak: {error}", self.number());
+            log::error!(
+                "cannot destroy queue pair {}, so its pools leak: {error}; see `dmesg`, and \
+                 restart the process to free them",
+                self.number()
+            );
             let _ = self.reset();
             mem::forget(Arc::clone(&self.shared));
         }
