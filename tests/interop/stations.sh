@@ -64,7 +64,7 @@ past_the_limit_a_guest_is_refused() {
 	add_macvlan 14
 	fails reaches g14 -W 2 10.0.0.1
 	driver_status ours '.drops.station_limit > 0 and (.stations | length) == 4'
-	driver_logged ours "refusing $(guest_mac 14).*max-stations"
+	driver_logged ours "no room for $(guest_mac 14).*max-stations"
 	all_answer linux 10.0.0.2 10.0.0.11 10.0.0.12 "$(</run/quiet)"
 }
 
