@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use netlink_packet_core::{DefaultNla, NLM_F_DUMP, NlasIterator, parse_u32};
+use netlink_packet_core::{DefaultNla, NLM_F_DUMP, NlasIterator, parse_u32, parse_u64};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
 use rustix::{process::getpid, thread::gettid};
 
@@ -18,6 +18,7 @@ const SYSFS: &str = "/sys/class/infiniband";
 const GET_DEVICES: u16 = 5 << 10 | 1;
 const GET_QUEUE_PAIRS: u16 = 5 << 10 | 10;
 const GET_DOMAINS: u16 = 5 << 10 | 14;
+const GET_COUNTERS: u16 = 5 << 10 | 17;
 const DEVICE_INDEX: u16 = 1;
 const DEVICE_NAME: u16 = 2;
 const PORT: u16 = 3;
@@ -27,6 +28,9 @@ const STATE: u16 = 27;
 const PID: u16 = 28;
 const KERNEL_MODULE: u16 = 29;
 const DOMAINS: u16 = 46;
+const COUNTERS: u16 = 80;
+const COUNTER_NAME: u16 = 82;
+const COUNTER_VALUE: u16 = 83;
 // From `enum ib_qp_type` and `enum ib_qp_state`.
 const MANAGEMENT: u8 = 1;
 const DATAGRAM: u8 = 4;
@@ -60,9 +64,19 @@ impl DeviceName {
 
 /// Datagrams that found no posted receive. mlx5 counts them for each port, and mlx4 for the adapter.
 fn lost_datagrams(adapter: &Path, port: u32) -> Option<u64> {
-    [&format!("ports/{port}/hw_counters/out_of_buffer"), "hw_counters/rq_num_udsdprd"]
-        .iter()
-        .find_map(|file| fs::read_to_string(adapter.join(file)).ok()?.trim().parse().ok())
+    let of_adapter = fs::read_to_string(adapter.join("hw_counters/rq_num_udsdprd"));
+    of_adapter.map_or_else(|_| out_of_buffer(adapter, port), |text| text.trim().parse().ok())
+}
+
+/// Sysfs has this too, but only in the adapter's own network namespace.
+fn out_of_buffer(adapter: &Path, port: u32) -> Option<u64> {
+    let port = to_bytes(&DefaultNla::new(PORT, port.to_ne_bytes().into()));
+    let request = Request::raw(GET_COUNTERS, 0, &[index_of(adapter).ok()?, port].concat());
+    let values = list(&request, COUNTERS, |counter| {
+        find(counter, COUNTER_NAME).filter(|&name| name == b"out_of_buffer\0")?;
+        parse_u64(find(counter, COUNTER_VALUE)?).ok()
+    });
+    values.ok()?.into_iter().flatten().next()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,23 +105,17 @@ struct Users {
 
 impl Users {
     fn of(adapter: &Path) -> io::Result<Self> {
-        let name = [adapter.file_name().unwrap_or_default().as_encoded_bytes(), b"\0"].concat();
-        let indices = dump(GET_DEVICES, &[], |device| {
-            find(device, DEVICE_INDEX)
-                .filter(|_| find(device, DEVICE_NAME) == Some(&name))
-                .map(Vec::from)
-        })?;
-        let index = indices.into_iter().next().ok_or(io::ErrorKind::NotFound)?;
-        let device = to_bytes(&DefaultNla::new(DEVICE_INDEX, index));
+        let index = index_of(adapter)?;
+        let all = |command| Request::raw(command, NLM_F_DUMP, &index);
         // Queue pairs first: an interface that appears in between then counts as up.
-        let queue_pairs = list(GET_QUEUE_PAIRS, &device, QUEUE_PAIRS, |entry| QueuePair {
+        let queue_pairs = list(&all(GET_QUEUE_PAIRS), QUEUE_PAIRS, |entry| QueuePair {
             owner: owner(entry),
             kind: find(entry, TYPE).and_then(<[u8]>::first).copied(),
             port: find(entry, PORT).and_then(|port| parse_u32(port).ok()),
             is_reset: find(entry, STATE) == Some(&[RESET]),
         })?;
         let seen_down = interfaces_down(adapter);
-        let domains = list(GET_DOMAINS, &device, DOMAINS, owner)?;
+        let domains = list(&all(GET_DOMAINS), DOMAINS, owner)?;
         let kernel_interfaces =
             domains.iter().filter(|&&owner| owner == Owner::KernelIpoib).count();
         Ok(Self { queue_pairs, kernel_interfaces, seen_down })
@@ -152,16 +160,27 @@ fn interfaces_down(adapter: &Path) -> usize {
     interfaces.map(|entry| entry.path()).filter(|path| is_down(path) == Some(true)).count()
 }
 
-fn dump<T>(command: u16, body: &[u8], parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+/// The attribute that names the adapter in a request.
+fn index_of(adapter: &Path) -> io::Result<Vec<u8>> {
+    let name = [adapter.file_name().unwrap_or_default().as_encoded_bytes(), b"\0"].concat();
+    let mut found = ask(&Request::raw(GET_DEVICES, NLM_F_DUMP, &[]), |device| {
+        let index =
+            find(device, DEVICE_INDEX).filter(|_| find(device, DEVICE_NAME) == Some(&name))?;
+        Some(to_bytes(&DefaultNla::new(DEVICE_INDEX, index.into())))
+    })?;
+    found.pop().ok_or(io::ErrorKind::NotFound.into())
+}
+
+fn ask<T>(request: &Request, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
     let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
     let socket = net::socket_with(family, SocketType::RAW, flags, Some(netlink::RDMA))?;
-    let values = Request::raw(command, NLM_F_DUMP, body).ask_on(&socket, MAX_MESSAGES, parse)?;
+    let values = request.ask_on(&socket, MAX_MESSAGES, parse)?;
     if values.len() < MAX_MESSAGES { Ok(values) } else { Err(io::ErrorKind::OutOfMemory.into()) }
 }
 
 /// Each entry of the `table` that the answers hold.
-fn list<T>(command: u16, body: &[u8], table: u16, parse: fn(&[u8]) -> T) -> io::Result<Vec<T>> {
-    let parts = dump(command, body, |answer| {
+fn list<T>(request: &Request, table: u16, parse: fn(&[u8]) -> T) -> io::Result<Vec<T>> {
+    let parts = ask(request, |answer| {
         let entries = NlasIterator::new(find(answer, table)?).flatten();
         Some(entries.map(|entry| parse(entry.value())).collect::<Vec<_>>())
     })?;
@@ -220,14 +239,11 @@ mod tests {
     }
 
     #[test]
-    fn losses_are_read_where_mlx5_and_mlx4_keep_them() {
-        for file in ["ports/2/hw_counters/out_of_buffer", "hw_counters/rq_num_udsdprd"] {
-            let adapter = tempfile::tempdir().unwrap();
-            assert_eq!(lost_datagrams(adapter.path(), 2), None);
-            let file = adapter.path().join(file);
-            fs::create_dir_all(file.parent().unwrap()).unwrap();
-            fs::write(file, "17\n").unwrap();
-            assert_eq!(lost_datagrams(adapter.path(), 2), Some(17));
-        }
+    fn mlx4s_losses_are_read_from_the_adapters_own_counters() {
+        let adapter = tempfile::tempdir().unwrap();
+        assert_eq!(lost_datagrams(adapter.path(), 2), None);
+        fs::create_dir(adapter.path().join("hw_counters")).unwrap();
+        fs::write(adapter.path().join("hw_counters/rq_num_udsdprd"), "17\n").unwrap();
+        assert_eq!(lost_datagrams(adapter.path(), 2), Some(17));
     }
 }
