@@ -133,7 +133,10 @@ impl<'a> Packet<'a> {
         let mut message_len = self.udp_len - UDP_HEADER_LEN;
         if let Some(id) = &edit.client_id {
             let (old_len, safe_len) = (message_len, SAFE_LEN - transport - UDP_HEADER_LEN);
-            message_len = options.replace_client_id(message, old_len, id.bytes())?;
+            // With the option's code and length, and an end option that may be missing.
+            let may_overrun = old_len + id.bytes().len() + 3 > message.len();
+            let id = if may_overrun && !self.header.is_request { &[] } else { id.bytes() };
+            message_len = options.replace_client_id(message, old_len, id)?;
             if !self.header.is_request && message_len > old_len.max(safe_len) {
                 // A client needs no echo of its identifier, but may have no room for a longer reply.
                 options.replace_client_id(message, message_len, &[])?;

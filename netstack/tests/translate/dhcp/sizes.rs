@@ -120,6 +120,16 @@ fn a_reply_loses_the_echo_that_would_push_it_past_576_bytes() {
     }
 }
 
+#[test]
+fn a_reply_that_fills_its_slot_arrives_without_the_echo() {
+    let mut driver = driver();
+    let (sent, _) = driver.send(&discover().id(&[b'x'; 39]));
+    let filling = [[(43, 255); 6].as_slice(), &[(60, 209)]].concat();
+    let reply = request(&filling).with(28, &[2]).with(270, &[2]).ports(67, 68);
+    let out = driver.receive(&reply.infiniband().answering(&sent).id(&sent.client_id()));
+    assert_eq!((out.0.len(), values(&out)), (2044, values(&reply)));
+}
+
 proptest! {
     #[test]
     fn any_request_near_the_limit_keeps_its_options(
