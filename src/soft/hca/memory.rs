@@ -3,9 +3,8 @@
 
 use std::ptr::NonNull;
 
-use ipoib_netstack::adapter::{Buffer, DeviceAddress, LKey, MAD_LEN, Region, Regions};
+use ipoib_netstack::adapter::{Buffer, DeviceAddress, LKey, Region, Regions};
 
-use super::Hca;
 use crate::memory::{Mapping, PoolMemory};
 use crate::soft::faults::{Addressing, Faults};
 use crate::soft::random::Random;
@@ -96,14 +95,6 @@ impl Memory {
     pub(super) fn writable(&mut self, buffer: &Buffer, faults: &Faults) -> Option<&mut [u8]> {
         // SAFETY: the range is inside the live mapping, and nobody else touches a posted receive.
         self.receive.locate(buffer, faults).map(|mut range| unsafe { range.as_mut() })
-    }
-}
-
-impl Hca {
-    /// A pending request to the subnet administrator, if `buffer` names one in the send region.
-    /// Faults spare it, as they spare those that a kernel copies from `umad`.
-    pub fn read_mad(&self, buffer: &Buffer) -> Option<&[u8; MAD_LEN]> {
-        self.memory.as_ref()?.readable(buffer, &Faults::default())?.try_into().ok()
     }
 }
 

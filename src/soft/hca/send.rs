@@ -1,7 +1,7 @@
 //! Posting sends, and reading them later, as a device does.
 
 use ipoib_netstack::Lid;
-use ipoib_netstack::adapter::{Completion, PortState, SendRequest, WorkError};
+use ipoib_netstack::adapter::{Buffer, Completion, MAD_LEN, PortState, SendRequest, WorkError};
 use ipoib_netstack::internal::wire::datagram::{Envelope, Grh};
 
 use super::tables::{PostedSend, QueueIndex, QueueState};
@@ -61,6 +61,12 @@ impl Hca {
         self.send_credits -= 1;
         self.sends.push_back(PostedSend { request: *request, queue, is_inline, has_left: false });
         true
+    }
+
+    /// A pending request to the subnet administrator, if `buffer` names one in the send region.
+    /// Faults spare it, as they spare those that a kernel copies from `umad`.
+    pub fn read_mad(&self, buffer: &Buffer) -> Option<&[u8; MAD_LEN]> {
+        self.memory.as_ref()?.readable(buffer, &Faults::default())?.try_into().ok()
     }
 
     /// Whether any send has yet to complete.
