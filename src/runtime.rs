@@ -39,7 +39,6 @@ pub struct Runtime {
     max_addresses: usize,
     is_router: bool,
     leaves_groups: bool,
-    has_left: bool,
     started: Instant,
     /// Holds the present port's descriptor, so that the caller's stays the same.
     epoll: OwnedFd,
@@ -81,7 +80,6 @@ impl Runtime {
             max_addresses,
             is_router: false,
             leaves_groups,
-            has_left: false,
             started,
             epoll,
         })
@@ -275,12 +273,11 @@ impl Runtime {
         self.update_link();
     }
 
-    /// Ends the port's memberships, as dropping the runtime does, and waits briefly for the answers.
+    /// Ends the port's memberships, and waits briefly for the answers.
     /// The subnet administrator would otherwise keep them until the port goes down.
     pub fn leave_groups(&mut self) {
-        let is_first = !mem::replace(&mut self.has_left, true);
-        let Some(link) = self.link.as_mut().filter(|_| is_first) else { return };
-        link.leave_groups(self.leaves_groups);
+        let Some(link) = &mut self.link else { return };
+        link.leave_groups(mem::take(&mut self.leaves_groups));
         // What cannot be left now stays, as it does after a crash.
         let _ = self.run_until([], LEAVE_LIMIT, |runtime| {
             let Some(link) = runtime.link_mut() else { return Ok::<_, Error>(true) };
@@ -313,9 +310,10 @@ impl Runtime {
     }
 }
 
+/// Only a runtime that was told to leave groups waits for the subnet administrator here.
 impl Drop for Runtime {
     fn drop(&mut self) {
-        if !thread::panicking() {
+        if self.leaves_groups && !thread::panicking() {
             self.leave_groups();
         }
     }
@@ -413,15 +411,39 @@ mod tests {
         }
     }
 
+    /// Gives `sender` a send-only membership of a group that the returned runtime keeps alive.
+    fn send_to_a_listener(fabric: &DeviceName, sender: &mut Runtime) -> Runtime {
+        let (mut listener, group) = (up(fabric, PortOptions::default()), [239, 0, 0, 1]);
+        listener.follow_host(&HostFacts { groups: vec![(None, group.into())], ..<_>::default() });
+        let mut frame = [0; 14 + 20 + 8 + 5];
+        let packet =
+            etherparse::PacketBuilder::ethernet2(sender.mac().octets(), [1, 0, 94, 0, 0, 1]);
+        packet
+            .ipv4([192, 0, 2, 1], group, 1)
+            .udp(9, 9)
+            .write_to_slice(&mut frame, b"hello")
+            .unwrap();
+        let has_heard = listener.run_until([], Duration::from_secs(20), |listener| {
+            let _ = sender.link_mut().unwrap().send(&frame);
+            sender.poll();
+            let heard = listener.link_mut().unwrap().receive(|frame| frame.ends_with(b"hello"));
+            Ok::<_, Error>(heard == Some(true))
+        });
+        assert_eq!(has_heard, Ok(true));
+        listener
+    }
+
     #[test]
-    fn a_runtime_that_is_dropped_leaves_as_a_listener_only_if_it_may() {
+    fn a_runtime_that_is_dropped_leaves_its_groups_only_if_told_to() {
         // The class of subnet administration, its version, and Delete or DeleteResp.
         let deletion = |bytes: &[u8]| match *bytes {
             [1, 0x03, 2, method @ (0x15 | 0x95), ..] => Some(method),
             _ => None,
         };
         for may_leave in [false, true] {
-            let mut runtime = up(&DeviceName::private_fabric().unwrap(), PortOptions::default());
+            let fabric = DeviceName::private_fabric().unwrap();
+            let mut runtime = up(&fabric, PortOptions::default());
+            let _listener = send_to_a_listener(&fabric, &mut runtime);
             runtime.set_leaves_groups(may_leave);
             let (sender, methods) = std::sync::mpsc::channel();
             runtime.link_mut().unwrap().observe(Box::new(move |_, bytes| {
