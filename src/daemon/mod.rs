@@ -57,11 +57,11 @@ pub fn run(settings: &Settings, mailbox: &'static Mailbox) -> anyhow::Result<()>
     if asks_about_port {
         port::watch_users(driver.runtime(), mailbox);
     }
-    driver.run()?;
+    let outcome = driver.run();
+    // After a failure too, since dropping the driver leaves the groups.
     if asks_about_port {
         let is_shared = driver.runtime().device().is_shared();
         driver.runtime().set_leaves_groups(!is_shared);
     }
-    driver.finish();
-    Ok(())
+    outcome.map(|()| driver.finish())
 }

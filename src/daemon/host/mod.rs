@@ -13,4 +13,5 @@ mod watch;
 pub use description::Kind;
 pub use interface::HostInterface;
 pub use names::InterfaceName;
+pub use netlink::Notifications;
 pub use watch::{HostView, Watch};
