@@ -8,7 +8,8 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use super::interface::HostInterface;
 
-/// Twice what the link can join, so that it is the link that says when there are too many.
+/// Twice what the link can join, so that it is the link that says when there are too many. Those of
+/// neighbour discovery have as many again, so that no others keep them out.
 const MAX_GROUPS: usize = 4096;
 
 /// The files stay open, so that reading them needs no free descriptor.
@@ -32,16 +33,22 @@ impl GroupLists {
         &self,
         tags: &BTreeMap<HostInterface, Option<u16>>,
     ) -> io::Result<Vec<(Option<u16>, IpAddr)>> {
-        let mut groups = BTreeSet::new();
+        let mut kinds = [BTreeSet::new(), BTreeSet::new()];
         for mut file in &self.0 {
             file.rewind()?;
             parse(BufReader::new(file), |index, group| {
+                let groups = &mut kinds[usize::from(is_solicited_node(group))];
                 let tag = tags.get(&HostInterface { index }).filter(|_| groups.len() < MAX_GROUPS);
                 groups.extend(tag.map(|&tag| (tag, group)));
             })?;
         }
-        Ok(groups.into_iter().collect())
+        Ok(kinds.into_iter().flatten().collect())
     }
+}
+
+/// RFC 4291 §2.7.1.
+fn is_solicited_node(group: IpAddr) -> bool {
+    matches!(group, IpAddr::V6(ip) if matches!(ip.segments(), [0xff02, 0, 0, 0, 0, 1, 0xff00..=0xffff, _]))
 }
 
 /// Shows `each` every group in either file, with its interface's index. A line of `igmp6` has both.
@@ -90,6 +97,25 @@ mod tests {
             \t\t\t\t030201EF     1 0:00000000\t\t0\n\
             \t\t\t\t010000E0     1 0:00000000\t\t0\n";
         assert_eq!(groups(file), ["1 224.0.0.1", "12345 239.1.2.3", "12345 224.0.0.1"]);
+    }
+
+    #[test]
+    fn too_many_groups_of_either_family_keep_out_none_of_neighbour_discovery() {
+        let ipv4 = (0..=MAX_GROUPS).map(|number| format!("\t{:08X}\n", number << 8 | 0xef));
+        let ipv6 = (0..=MAX_GROUPS).map(|number| format!("7 ib0 ff05{number:028x}\n"));
+        let files = [
+            format!("7 ib0\n{}", ipv4.collect::<String>()),
+            ipv6.collect::<String>() + "7 ib0 ff0200000000000000000001ff001234\n",
+        ];
+        let files = files.map(|text| {
+            let mut file = tempfile::tempfile().unwrap();
+            io::Write::write_all(&mut file, text.as_bytes()).unwrap();
+            file
+        });
+        let tags = [(HostInterface { index: 7 }, None)].into();
+        let groups = GroupLists(files.into()).read(&tags).unwrap();
+        assert_eq!(groups.len(), MAX_GROUPS + 1);
+        assert!(groups.contains(&(None, "ff02::1:ff00:1234".parse().unwrap())));
     }
 
     #[test]
