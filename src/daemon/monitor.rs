@@ -107,7 +107,7 @@ impl Worker {
 
     /// Returns whether the view has changed. After a failure it stays, and the next call tries again.
     fn read(&mut self) -> bool {
-        let result = self.watch.view(&self.view.name, || self.controls.is_up());
+        let result = self.watch.view(&self.view, || self.controls.is_up());
         let was_failing = mem::replace(&mut self.is_failing, result.is_err());
         match result {
             Ok(Some(view)) if view != *self.view => {

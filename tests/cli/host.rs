@@ -75,6 +75,7 @@ fn an_interface_in_another_namespace_is_down_until_it_is_brought_up_there() {
         assert!(metrics(here).contains("ipoib_up{interface=\"ib0\"} 0"));
         there.run("ip link set ib0 up");
         manager_hears("STATUS=ib0 is up");
+        assert!(metrics(here).contains("ipoib_mtu_bytes{interface=\"ib0\"} 2044"));
         assert_eq!(stop(driver).matches("has left this network namespace").count(), 1);
     });
 }

@@ -86,11 +86,11 @@ impl Watch {
         self.doubts_interfaces = true;
     }
 
-    /// If the interface is not in this namespace, it keeps `last_name`, and `is_up` is asked.
+    /// If the interface is not in this namespace, it keeps its `last` name and MTU, and `is_up` is asked.
     /// `None` if that does not know it either.
     pub fn view(
         &mut self,
-        last_name: &str,
+        last: &HostView,
         is_up: impl FnOnce() -> Option<bool>,
     ) -> io::Result<Option<HostView>> {
         let is_due = self.next_poll <= Instant::now();
@@ -108,8 +108,9 @@ impl Watch {
         }
         let Some(Layout { view, tags, ports }) = &mut self.layout else {
             return Ok(is_up().map(|is_up| HostView {
-                name: last_name.into(),
-                obstacle: (!is_up).then(|| Obstacle::interface_down(last_name)),
+                name: last.name.clone(),
+                mtu: last.mtu,
+                obstacle: (!is_up).then(|| Obstacle::interface_down(&last.name)),
                 is_elsewhere: true,
                 ..HostView::default()
             }));
