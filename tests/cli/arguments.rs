@@ -48,6 +48,7 @@ fn settings_that_can_never_start_are_mistakes_with_or_without_check() {
             ("--bridge ib0", &["its own bridge"]),
             ("br0 --bridge br0", &["its own bridge"]),
             (&format!("--device soft:{}", &long[..65]), &["up to 64"]),
+            ("--capture ./new --pool-memory file:new", &["the pool file"]),
             ("--user root", &["unprivileged"]),
             ("--user 0", &["unprivileged"]),
             ("--user ipoib:ipoib", &["cannot name a user"]),

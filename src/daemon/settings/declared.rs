@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -208,6 +208,6 @@ fn is_same_file(one: &Path, other: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|it| (it.is_file(), it.dev(), it.ino()));
     match identity(one) {
         Some((is_file, ..)) => is_file && identity(one) == identity(other),
-        None => one == other,
+        None => path::absolute(one).ok() == path::absolute(other).ok(),
     }
 }
