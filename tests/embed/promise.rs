@@ -67,6 +67,15 @@ fn an_adapter_of_the_release_finds_requests_in_regions_of_the_same_size() {
 }
 
 #[test]
+fn the_suite_keeps_requests_and_answers_in_the_regions_too() {
+    let fabric = Fabric::new(1);
+    let open = || Ok(Wrapped::<false>::new(port(&fabric)));
+    let report = conformance::run(open, || ()).to_string();
+    assert!(report.contains("ok       the subnet administrator gives paths"), "{report}");
+    assert!(!report.contains("FAILED"), "{report}");
+}
+
+#[test]
 fn a_full_send_pool_holds_up_no_request_and_none_is_overwritten() {
     let fabric = Fabric::new(1);
     let mut link = boot(&fabric, port(&fabric), tiniest());

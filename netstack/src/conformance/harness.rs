@@ -17,7 +17,10 @@ use crate::{Error, Gid, Lid, QKey, Qpn};
 
 /// In each pool.
 pub const SLOTS: usize = 32;
+/// Registered for each slot.
 pub const SLOT_LEN: usize = 4224;
+/// What a slot keeps of that. The rest lies behind the last, and holds one management datagram.
+const STRIDE: usize = SLOT_LEN - 64;
 pub const SEND_DEPTH: u32 = 8;
 pub const MAX_INLINE: u32 = 32;
 pub const QKEY: QKey = QKey::new(0x0b1b);
@@ -81,7 +84,7 @@ pub struct Harness<'a, A> {
 }
 
 fn buffer(region: &Region, slot: usize, len: usize) -> Buffer {
-    Buffer::new(region.address.offset(slot * SLOT_LEN), len as u32, region.lkey)
+    Buffer::new(region.address.offset(slot * STRIDE), len as u32, region.lkey)
 }
 
 /// # Safety
@@ -91,10 +94,16 @@ unsafe fn slot_bytes(region: &mut Region, slot: usize) -> &mut [u8] {
     // SAFETY: the adapter vouches for the region, and the caller for the slot.
     unsafe {
         core::slice::from_raw_parts_mut(
-            region.memory.cast::<u8>().add(slot * SLOT_LEN).as_ptr(),
-            SLOT_LEN,
+            region.memory.cast::<u8>().add(slot * STRIDE).as_ptr(),
+            STRIDE,
         )
     }
+}
+
+/// Where a region that is as long as was asked for has its management datagram.
+fn mad_in(region: &Region) -> *mut [u8; MAD_LEN] {
+    const { assert!(SLOTS * STRIDE + MAD_LEN <= SLOTS * SLOT_LEN) };
+    region.memory.cast::<u8>().as_ptr().wrapping_add(SLOTS * STRIDE).cast()
 }
 
 impl<'a, A: Adapter + Management> Harness<'a, A> {
@@ -190,7 +199,7 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
 
     /// Posts up to `count` free receive slots, each with room for `len` bytes.
     pub fn post_receives(&mut self, count: usize, len: usize) -> Result<(), Stop> {
-        let len = len.min(SLOT_LEN);
+        let len = len.min(STRIDE);
         let mut requests = Vec::new();
         for slot in (0..SLOTS).filter(|&slot| self.receiving[slot].is_none()).take(count) {
             // SAFETY: the slot is not posted, and `new` checked the region's length.
@@ -378,20 +387,18 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
     /// Asks the subnet administrator, again if need be, until it answers.
     pub fn ask(&mut self, method: Method, mask: u64, record: Record) -> Result<Mad, Stop> {
         require!(self.port.sm_lid.is_unicast(), "the port has no subnet manager");
-        let free = (0..SLOTS).find(|&slot| self.sending.iter().all(|&(busy, _)| busy != slot));
-        let slot = free.ok_or(Stop::Failed("no send slot is free for a request".into()))?;
-        let mut bytes = [0; MAD_LEN];
+        require!(self.adapter.pending_mads() == 0, "a request is still pending");
         for pause in 0..PATIENCE {
             if pause % (PATIENCE / 4) == 0 {
                 self.transaction += 1;
                 let transaction = self.transaction.into();
-                self.post_mad(
-                    slot,
-                    &Mad { method, status: Status::OK, transaction, mask, record },
-                )?;
+                self.post_mad(&Mad { method, status: Status::OK, transaction, mask, record })?;
             }
-            while self.adapter.receive_mad(&mut bytes) {
-                let mad = Mad::parse(&bytes).filter(|mad| mad.method.is_response());
+            // SAFETY: `new` checked the region's length, and the adapter writes this part of it
+            // only during `receive_mad`.
+            let bytes = unsafe { &mut *mad_in(&self.regions.receive) };
+            while self.adapter.receive_mad(bytes) {
+                let mad = Mad::parse(bytes).filter(|mad| mad.method.is_response());
                 let mad = mad.ok_or(Stop::Failed("receive_mad gave no SA answer".into()))?;
                 if mad.transaction as u32 == self.transaction {
                     return Ok(mad);
@@ -402,18 +409,17 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
         Err(never_came("the subnet administrator's answer"))
     }
 
-    /// Sends a request from a free slot, and spoils it as soon as the adapter says that it has been
+    /// Sends a request, and spoils it as soon as the adapter says that it has been
     /// read. A device that reads it later gets no answer.
-    fn post_mad(&mut self, slot: usize, request: &Mad) -> Result<(), Stop> {
-        // SAFETY: the slot is not posted, and `new` checked the region's length.
-        let bytes = unsafe { slot_bytes(&mut self.regions.send, slot) };
-        let mad = bytes.first_chunk_mut().expect("a slot is longer than a MAD");
-        *mad = request.emit();
-        let mad = &raw mut *mad;
-        let buffer = buffer(&self.regions.send, slot, MAD_LEN);
-        // SAFETY: `buffer` names `mad`, which is next written below, when nothing is pending. If
-        // that never happens, the check ends and the adapter is dropped.
-        unsafe { self.adapter.post_mad(self.port.sm_lid, &*mad, buffer) };
+    fn post_mad(&mut self, request: &Mad) -> Result<(), Stop> {
+        let (mad, buffer) =
+            (mad_in(&self.regions.send), buffer(&self.regions.send, SLOTS, MAD_LEN));
+        // SAFETY: `new` checked the region's length, and `buffer` names `mad`. That is written only
+        // when nothing is pending, as `ask` and the loop below check.
+        unsafe {
+            mad.write(request.emit());
+            self.adapter.post_mad(self.port.sm_lid, &*mad, buffer);
+        }
         for _ in 0..PATIENCE {
             if self.adapter.pending_mads() == 0 {
                 // SAFETY: as above.

@@ -121,15 +121,16 @@ pub unsafe trait Adapter {
 
 /// The way to the subnet administrator: queue pair 1 of the same port.
 ///
-/// A link keeps each request in the send region of [`Adapter::register`], and the buffer for answers
-/// in the receive region, both aligned to 64 bytes. An adapter that copies them implements
+/// A link and the conformance suite keep each request in the send region of [`Adapter::register`],
+/// and the buffer for answers in the receive region, both aligned to 64 bytes. Other callers of
+/// the safe methods may pass any memory. An adapter that copies them implements
 /// [`send_mad`](Self::send_mad) and [`receive_mad`](Self::receive_mad). One whose device reads
 /// requests in its own time also implements the other two methods.
 pub trait Management {
     /// Sends a request to the subnet administrator at `to`. It may be lost; the link retries.
     /// The upper half of the transaction id may be overwritten, in a copy.
     ///
-    /// Nothing may read `mad` after the call has returned. Only a link promises that it is registered.
+    /// Nothing may read `mad` after the call has returned.
     fn send_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN]);
 
     /// As [`send_mad`](Self::send_mad), but the device may read the request from `buffer` for as
