@@ -2,7 +2,8 @@
 
 use ipoib::soft::{Faults, PortConfig};
 use ipoib_netstack::adapter::WorkError;
-use ipoib_netstack::{DownReason, DropReason, MacAddress, PKey};
+use ipoib_netstack::internal::wire::datagram::Envelope;
+use ipoib_netstack::{DownReason, DropReason, MacAddress, Mtu, PKey};
 
 use crate::net::*;
 use crate::packets::*;
@@ -191,4 +192,98 @@ fn a_slow_queue_is_not_stuck() {
     (0..10).for_each(|_| net.send(0, &packet));
     net.run(seconds(60));
     assert_eq!((net.delivered(1).len(), net.link(0).counters().send_timeouts), (10, 0));
+}
+
+#[test]
+fn a_peers_oversized_datagrams_are_no_dma_fault() {
+    let mut net = Net::empty();
+    let faults = Faults { max_queues: Some(1), ..Faults::default() };
+    let port = PortConfig { faults, mtu: Mtu::BYTES_4096, ..PortConfig::default() };
+    net.add_on(port, config(|config| config.max_mtu = Mtu::BYTES_2048));
+    let envelope = Stranger::new(99, 0x99, 0x99).envelope(net.link(0).port().lid, net.address(0));
+    // Each stops the only queue pair, and with it the probe's sends.
+    for _ in 0..1000 {
+        net.fabric.inject(net.id(0), &envelope, &[0; 4096]);
+        let now = net.fabric.advance(millis(10));
+        net.link(0).poll(now);
+    }
+    assert!(net.dropped(0, DropReason::ReceiveError) > 100);
+    let counters = net.link(0).counters();
+    assert_eq!((counters.dma_rechecks, counters.carrier_losses), (1, 0));
+}
+
+#[test]
+fn a_datagram_for_a_station_is_never_taken_for_the_probes() {
+    let (mut net, peer) = pair(Faults::default());
+    net.fabric.set_faults(net.id(0), |it| it.fail_next_send = Some(WorkError::Protection));
+    net.fabric.set_send_delay(net.id(0), seconds(1));
+    assert!(!net.reaches(0, peer, 1));
+    net.forget();
+    net.run(millis(2500));
+    // Such is the late echo of a closed queue pair whose number the probe now has.
+    let (probes, _) = net.wire().into_iter().find(|(_, it)| it[..2] == [0x88, 0xb5]).unwrap();
+    let envelope = Envelope { destination_qpn: net.address(0).qpn, ..probes };
+    net.fabric.inject(net.id(0), &envelope, b"not the pattern");
+    net.run(seconds(10));
+    let counters = net.link(0).counters();
+    assert_eq!((counters.dma_rechecks, counters.carrier_losses), (1, 0));
+}
+
+#[test]
+fn sends_that_wait_for_a_pulled_cable_are_not_stuck() {
+    let (mut net, peer) = pair(Faults::default());
+    net.fabric.set_send_delay(net.id(0), seconds(60));
+    assert!(!net.reaches(0, peer, 1));
+    net.fabric.set_cable(net.id(0), false);
+    net.run(seconds(59));
+    net.fabric.set_send_delay(net.id(0), seconds(0));
+    net.fabric.set_cable(net.id(0), true);
+    net.run(seconds(2));
+    assert!(net.reaches(0, peer, 1));
+    assert_eq!(net.link(0).counters().send_timeouts, 0);
+}
+
+#[test]
+fn a_process_that_was_stopped_blames_no_adapter() {
+    let (mut net, peer) = pair(Faults::default());
+    net.fabric.set_faults(net.id(0), |it| it.fail_next_send = Some(WorkError::Protection));
+    // The machine stands still, its adapter included, with the probe's sends posted.
+    net.link(0).send(&frame(peer, guest(1), &udp(ip(101).into(), ip(1).into(), 9, b""))).unwrap();
+    net.link(0).flush();
+    net.fabric.set_send_delay(net.id(0), seconds(3601));
+    net.poll_until_quiet();
+    net.fabric.set_send_delay(net.id(0), seconds(0));
+    assert!(net.link(0).pools().send.posted > 0);
+    net.fabric.advance(seconds(3600));
+    net.run(seconds(60));
+    let counters = net.link(0).counters();
+    assert_eq!((counters.send_timeouts, counters.carrier_losses), (0, 0));
+    assert!(net.reaches(0, peer, 1));
+}
+
+#[test]
+fn a_fault_outlasts_a_restart_of_the_subnet_manager() {
+    let (mut net, peer) = pair(Faults::default());
+    net.fabric.set_faults(net.id(0), |faults| faults.no_read = true);
+    assert!(!net.reaches(0, peer, 1));
+    net.fabric.restart_sm();
+    net.run(seconds(10));
+    assert_eq!(net.down_reason(0).name(), "dma_fault");
+    assert_eq!(net.link(0).counters().carrier_losses, 1);
+}
+
+#[test]
+fn queue_pairs_that_stick_one_after_another_are_reset_together() {
+    let (mut net, peer) = pair(Faults::default());
+    let guests = frame(peer, guest(1), &udp(ip(101).into(), ip(1).into(), 9, b""));
+    net.send(0, &guests);
+    net.fabric.set_send_delay(net.id(0), seconds(3600));
+    assert!(!net.reaches(0, peer, 1));
+    net.run(seconds(3));
+    net.send(0, &guests);
+    net.fabric.set_send_delay(net.id(0), seconds(0));
+    net.run(seconds(9));
+    let counters = net.link(0).counters();
+    assert_eq!((counters.send_timeouts, counters.carrier_losses), (2, 0));
+    net.assert_all_slots_are_back();
 }

@@ -77,6 +77,10 @@ impl Health {
                 self.suspect = Some(slot);
                 self.doubt(now);
             }
+            // A peer can send a datagram that is too long.
+            Finished::ReceiveFailed { error: WorkError::Length, .. } => {
+                self.saw_invalid_datagram(now);
+            }
             Finished::ReceiveFailed { error, .. } if error != WorkError::Flushed => self.doubt(now),
             _ => {}
         }

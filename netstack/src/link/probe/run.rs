@@ -194,9 +194,10 @@ impl Run {
             Finished::Sent { handle, .. } | Finished::SendFailed { handle, .. } => {
                 handle == self.handle
             }
-            // A queue pair of another port can have the same number.
-            Finished::Received(_, Received { source_lid, source_qpn, has_grh, .. }) => {
-                (source_lid, source_qpn) == (cx.transport.port().lid, cx.transport.qpn(self.queue))
+            // A queue pair of another port can have the same number, and so can one just closed.
+            Finished::Received(_, Received { queue, source_lid, source_qpn, has_grh, .. }) => {
+                let (lid, qpn) = (cx.transport.port().lid, cx.transport.qpn(self.queue));
+                (queue, source_lid, source_qpn) == (qpn, lid, qpn)
                     && !(self.hears_echoes && has_grh)
             }
             Finished::ReceiveFailed { .. } => false,
@@ -209,9 +210,11 @@ impl Run {
         if let Some(recheck) = &mut self.recheck {
             match *done {
                 Finished::Received(..) => recheck.has_received = true,
-                Finished::ReceiveFailed { error, .. } if error != WorkError::Flushed => {
-                    recheck.receive_error = Some(error);
-                }
+                // A datagram that is too long is a peer's doing.
+                Finished::ReceiveFailed {
+                    error: WorkError::Flushed | WorkError::Length, ..
+                } => {}
+                Finished::ReceiveFailed { error, .. } => recheck.receive_error = Some(error),
                 _ => {}
             }
         }
@@ -231,7 +234,7 @@ impl Run {
                 let evidence = format_args!("a receive into slot {slot} failed with a {error}");
                 self.count_receive(Err(pattern::cannot_write(evidence)))
             }
-            // Beside the traffic it can be a peer's doing, such as a datagram that is too long.
+            // Beside the traffic it is a verdict only if nothing is received at all.
             Finished::ReceiveFailed { error, .. }
                 if error != WorkError::Flushed && self.recheck.is_none() =>
             {

@@ -2,9 +2,9 @@
 
 use smoltcp::time::{Duration, Instant};
 
-use super::{Queue, SEND_PATIENCE, Transport};
+use super::{QueueId, SEND_PATIENCE, Transport};
 use crate::Counters;
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, PortState};
 
 /// Counting ticks costs a packet nothing, and a process that was suspended blames no adapter.
 const TICK: Duration = Duration::from_secs(1);
@@ -23,22 +23,31 @@ impl<A: Adapter> Transport<A> {
 
     #[cold]
     fn age_sends(&mut self, counters: &mut Counters) -> bool {
-        let mut is_stuck = false;
-        for index in 0..self.in_flight.len() {
-            let Some(send) = &mut self.in_flight[index] else { continue };
-            send.age += u8::from(self.dma.is_with_adapter(index));
-            // The first tick can come at once, so only the others count as seconds.
-            if send.age > SEND_PATIENCE {
-                let id = send.queue;
-                let of_queue = self.in_flight.iter_mut().flatten().filter(|send| send.queue == id);
-                of_queue.for_each(|send| send.age = 0);
-                let Queue { qpn, .. } = self.queues[id];
-                self.dma.control().stop_queue(qpn);
-                self.stall(Some(qpn));
-                counters.send_timeouts += 1;
-                is_stuck = true;
-            }
+        // Sends may wait for as long as the port is down, which has a reason of its own.
+        if self.port.state != PortState::Active {
+            return false;
         }
-        is_stuck
+        for (index, send) in self.in_flight.iter_mut().enumerate() {
+            let Some(send) = send else { continue };
+            send.age += u8::from(self.dma.is_with_adapter(index));
+        }
+        // The first tick can come at once, so only the others count as seconds.
+        if self.queue_waiting_over(SEND_PATIENCE).is_none() {
+            return false;
+        }
+        // Nothing is posted until every send is back, so the others that wait are reset as well.
+        while let Some(id) = self.queue_waiting_over(1) {
+            let of_queue = self.in_flight.iter_mut().flatten().filter(|send| send.queue == id);
+            of_queue.for_each(|send| send.age = 0);
+            let qpn = self.qpn(id);
+            self.dma.control().stop_queue(qpn);
+            self.stall(Some(qpn));
+            counters.send_timeouts += 1;
+        }
+        true
+    }
+
+    fn queue_waiting_over(&self, ticks: u8) -> Option<QueueId> {
+        self.in_flight.iter().flatten().find(|send| send.age > ticks).map(|send| send.queue)
     }
 }
