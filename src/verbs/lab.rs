@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 use ipoib_netstack::adapter::{Adapter, Management, QueueConfig};
 use ipoib_netstack::internal::wire::mad::{Mad, MemberRecord, Method, Record, Status};
-use ipoib_netstack::{Lid, QKey, conformance};
+use ipoib_netstack::{Lid, QKey, Qpn, conformance};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::VerbsPort;
@@ -77,6 +77,10 @@ fn guests_cost_the_adapter_one_command_a_turn() {
     };
     port.open_queue(&config).unwrap();
     settle(&mut port, 1, 0);
+    let probe = port.open_queue(&config).unwrap();
+    port.close_queue(probe);
+    settle(&mut port, 1, 2);
+    config.qpn_hint = Qpn::new(0x77);
     let first_guest = port.open_queue(&config).unwrap();
     settle(&mut port, 2 + SPARES, 4 * SPARES);
 

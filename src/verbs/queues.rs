@@ -440,8 +440,9 @@ impl Drop for Queues {
     }
 }
 
+/// A link gives a hint only for a station, so its DMA probe does not count.
 fn is_guest_beside(new: &QueueConfig, open: &QueueConfig) -> bool {
-    (new.pkey_index, new.qkey, new.max_inline) == (open.pkey_index, open.qkey, 0)
+    new.qpn_hint != Qpn::default() && (new.pkey_index, new.qkey) == (open.pkey_index, open.qkey)
 }
 
 fn received(entry: &ffi::ibv_wc) -> Received {
