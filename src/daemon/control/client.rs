@@ -10,11 +10,19 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 use rustix::process::Uid;
 
-use super::server::Request;
 use crate::credentials::peer_user;
 
 /// The most that is read from a client in one round.
 const CHUNK_LEN: usize = 16 * 1024;
+
+/// What a protocol makes of the bytes that a client has sent so far.
+pub enum Request {
+    Incomplete,
+    /// The function says how much of the encoded status the client gets.
+    ForStatus(fn(&[u8]) -> usize),
+    /// The client gets these bytes instead of the status.
+    Refused(Vec<u8>),
+}
 
 /// Whose share of the server a connection counts against.
 #[derive(Clone, Copy, PartialEq, Eq)]

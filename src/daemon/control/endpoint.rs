@@ -16,8 +16,9 @@ use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde_json::Value;
 
+use super::client::Request;
 use super::mailbox::Mailbox;
-use super::server::{self, Protocol, Request};
+use super::server::{self, Protocol};
 use super::status;
 use crate::credentials::peer_user;
 use crate::daemon::host::{HostInterface, InterfaceName, Kind};

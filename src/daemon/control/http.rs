@@ -2,7 +2,7 @@
 
 use httparse::{EMPTY_HEADER, Error, Status};
 
-use super::server::Request;
+use super::client::Request;
 
 /// Proxies and single sign-on add long headers. Common servers take 8 to 64 KiB.
 const LONGEST_HEAD: usize = 64 * 1024;

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 
-use super::client::Client;
+use super::client::{Client, Request};
 
 /// Past either limit, whoever has most connections loses one.
 const MOST_CLIENTS: usize = 32;
@@ -30,15 +30,6 @@ pub struct Protocol<S> {
     pub encode: fn(S) -> Vec<u8>,
     /// The answer if the link's thread gives no status.
     pub apology: Vec<u8>,
-}
-
-/// What a protocol makes of the bytes that a client has sent so far.
-pub enum Request {
-    Incomplete,
-    /// The function says how much of the encoded status the client gets.
-    ForStatus(fn(&[u8]) -> usize),
-    /// The client gets these bytes instead of the status.
-    Refused(Vec<u8>),
 }
 
 struct Server<'a, S> {

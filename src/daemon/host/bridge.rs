@@ -10,8 +10,7 @@ use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkHeader};
 use netlink_packet_route::neighbour::{NeighbourHeader, NeighbourState};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
-use super::description::{Description, Kind};
-use super::interface::HostInterface;
+use super::description::{Description, HostInterface, Kind};
 use super::netlink::{Request, find, to_bytes};
 
 const MAX_GUESTS: usize = 8192;

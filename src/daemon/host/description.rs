@@ -4,7 +4,6 @@ use ipoib_netstack::MacAddress;
 use netlink_packet_core::{Emitable, NlasIterator, Parseable, parse_mac, parse_u16, parse_u32};
 use netlink_packet_route::link::{LinkFlags, LinkHeader, Prop};
 
-use super::interface::HostInterface;
 use super::netlink::find;
 
 // From linux/if_link.h and linux/if_bridge.h.
@@ -16,6 +15,12 @@ const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_BRPORT_STATE: u16 = 1;
 const BR_STATE_FORWARDING: u8 = 3;
+
+/// An interface of the calling thread's network namespace. It may be renamed meanwhile.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostInterface {
+    pub(super) index: u32,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Description {

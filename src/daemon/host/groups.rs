@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::interface::HostInterface;
+use super::description::HostInterface;
 
 /// Twice what the link can join, so that it is the link that says when there are too many. Those of
 /// neighbour discovery have as many again, so that no others keep them out.

@@ -17,7 +17,7 @@ use netlink_packet_route::link::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
-use super::description::Description;
+use super::description::{Description, HostInterface};
 use super::names::InterfaceName;
 use super::netlink::{Request, find, to_bytes};
 
@@ -27,12 +27,6 @@ const NETCONFA_FORWARDING: u16 = 2;
 
 /// The most interfaces that are read of a namespace.
 const MAX_INTERFACES: usize = 1 << 16;
-
-/// An interface of the calling thread's network namespace. It may be renamed meanwhile.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct HostInterface {
-    pub(super) index: u32,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AssignedAddress {

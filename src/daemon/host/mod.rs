@@ -10,8 +10,7 @@ mod rdma;
 mod topology;
 mod watch;
 
-pub use description::Kind;
-pub use interface::HostInterface;
+pub use description::{HostInterface, Kind};
 pub use names::InterfaceName;
 pub use netlink::Notifications;
 pub use watch::{HostView, Watch};

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::{fmt, iter};
 
 use super::bridge::Vlans;
-use super::description::{Description, Kind, PortOf};
-use super::interface::HostInterface;
+use super::description::{Description, HostInterface, Kind, PortOf};
 
 /// The kernel's own limit, `MAX_NEST_DEV`. A list that changed while it was read may hold a loop.
 const MAX_DEPTH: usize = 8;

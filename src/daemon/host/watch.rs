@@ -9,8 +9,8 @@ use ipnet::IpNet;
 use ipoib_netstack::internal::HostFacts;
 
 use super::bridge::{self, Vlans};
+use super::description::HostInterface;
 use super::groups::GroupLists;
-use super::interface::HostInterface;
 use super::netlink::Notifications;
 use super::topology::{Obstacle, Topology};
 

@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use log::Level;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{logging, threads};
+use super::threads;
+use crate::usage::printable;
 
 /// Past this, the oldest line makes room: the last ones say why the driver ended.
 const MOST_LINES: usize = 1024;
@@ -125,7 +126,7 @@ fn write_next() -> bool {
             "{unreported} log lines were lost, because stderr did not take them; check its reader \
              or its disk"
         );
-        text.insert_str(0, &logging::line(Level::Warn, &notice));
+        text.insert_str(0, &line(Level::Warn, &notice));
     }
     let has_failed = write_all(&text).is_err();
     let mut backlog = backlog();
@@ -156,6 +157,26 @@ fn write_all(text: &str) -> io::Result<()> {
 /// Also true if a write would fail at once.
 fn has_room(timeout: Option<&Timespec>) -> bool {
     poll(&mut [PollFd::new(&io::stderr(), PollFlags::OUT)], timeout) == Ok(1)
+}
+
+/// One line, whatever `text` holds.
+pub(super) fn line(level: Level, text: &str) -> String {
+    static IS_JOURNAL: LazyLock<bool> = LazyLock::new(is_journal);
+    // The journal takes a line's priority from a prefix (sd-daemon(3)).
+    let (priority, word) = match level {
+        Level::Error => ("<3>", "error: "),
+        Level::Warn => ("<4>", "warning: "),
+        Level::Info => ("<6>", ""),
+        Level::Debug | Level::Trace => ("<7>", "debug: "),
+    };
+    format!("{}{word}{}\n", if *IS_JOURNAL { priority } else { "" }, printable(text))
+}
+
+/// The variable is inherited even where stderr was redirected, so it names the stream
+/// (systemd.exec(5)).
+fn is_journal() -> bool {
+    let stream = rustix::fs::fstat(io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
 }
 
 #[cfg(test)]
