@@ -11,6 +11,8 @@ use std::{ffi::c_void, fmt, fs, io, path::PathBuf, ptr, ptr::NonNull, str::FromS
 use ipoib_netstack::{Error, ErrorKind};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+#[cfg(feature = "cli")]
+pub(crate) use self::access::trust_next_user;
 use self::file::{PoolFile, whole_pages};
 
 /// Where the buffer pools live. Memory that cannot be had is an error, never a fallback.

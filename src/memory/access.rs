@@ -3,6 +3,7 @@
 use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use ipoib_netstack::{Error, ErrorKind};
 use rustix::fs::{major, statfs};
@@ -15,6 +16,15 @@ const MEMORY_DEVICES: u32 = 1;
 
 pub(super) const MAKE_PRIVATE: &str = "remove it and let the driver create it, or make it as this user with `install -m 600 /dev/null PATH`";
 
+/// The user that this process is going to become. Like its credentials, that is the whole process's.
+static NEXT_USER: OnceLock<u32> = OnceLock::new();
+
+/// Lets pool files and devices be this user's, as they must be for it to open them again later.
+#[cfg(feature = "cli")]
+pub(crate) fn trust_next_user(uid: u32) {
+    NEXT_USER.get_or_init(|| uid);
+}
+
 /// Follows the symbolic links that `path` ends in, unless another user has planted one. Also
 /// returns whether the result is a link in `/proc`, which only the kernel can follow.
 pub(super) fn resolve(path: &Path) -> Result<(PathBuf, bool), Error> {
@@ -26,8 +36,9 @@ pub(super) fn resolve(path: &Path) -> Result<(PathBuf, bool), Error> {
         if is_on(directory_of(&path), libc::PROC_SUPER_MAGIC) {
             return Ok((path, true));
         }
-        if link.uid() != 0 {
-            require_own("pool link", &path, &link)?;
+        // The next user's would have root create a file wherever that user likes.
+        if link.uid() != 0 && link.uid() != geteuid().as_raw() {
+            return Err(anothers("pool link", &path, &link));
         }
         let Ok(target) = fs::read_link(&path) else { break };
         path = directory_of(&path).join(target);
@@ -73,10 +84,12 @@ pub(super) fn check_device(path: &Path, metadata: &Metadata) -> Result<(), Error
 }
 
 pub(super) fn require_own(what: &str, path: &Path, metadata: &Metadata) -> Result<(), Error> {
-    if metadata.uid() == geteuid().as_raw() {
-        return Ok(());
-    }
-    Err(Error::new(
+    let is_own = metadata.uid() == geteuid().as_raw() || NEXT_USER.get() == Some(&metadata.uid());
+    if is_own { Ok(()) } else { Err(anothers(what, path, metadata)) }
+}
+
+fn anothers(what: &str, path: &Path, metadata: &Metadata) -> Error {
+    Error::new(
         ErrorKind::InvalidInput,
         format!(
             "{what} {} belongs to user {}, who could read every packet",
@@ -84,7 +97,7 @@ pub(super) fn require_own(what: &str, path: &Path, metadata: &Metadata) -> Resul
             metadata.uid()
         ),
         "name one that belongs to the user who starts the driver, or a new file",
-    ))
+    )
 }
 
 /// Whether others may open the file, or it has a second name. One with no name, such as a memfd,

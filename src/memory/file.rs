@@ -4,7 +4,7 @@ use std::{
     fs::{self, File, Metadata, OpenOptions, TryLockError},
     io,
     os::fd::{AsFd, BorrowedFd},
-    os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, fchown},
     path::{Path, PathBuf},
 };
 
@@ -106,7 +106,7 @@ impl PoolFile {
             self.require_size(size)?;
         }
         if access::is_shared(&metadata) {
-            self.replace(size).map_err(|error| {
+            self.replace(&metadata).map_err(|error| {
                 let path = self.path.display();
                 let cause =
                     format!("pool file {path} is open to others, and cannot be replaced: {error}");
@@ -117,12 +117,13 @@ impl PoolFile {
     }
 
     /// Puts a private file in its place. A change of mode would not stop those who have it open.
-    fn replace(&mut self, size: u64) -> io::Result<()> {
+    fn replace(&mut self, old: &Metadata) -> io::Result<()> {
         let new = tempfile::NamedTempFile::new_in(access::directory_of(&self.path))?;
         if access::is_shared(&new.as_file().metadata()?) {
             return Err(io::Error::other("its file system has no private files"));
         }
-        new.as_file().set_len(size)?;
+        new.as_file().set_len(old.len())?;
+        fchown(&new, Some(old.uid()), None)?;
         new.as_file().try_lock()?;
         self.file = new.persist(&self.path)?;
         log::info!("replaced pool file {}, which others could open", self.path.display());

@@ -13,6 +13,7 @@ mod interface;
 mod library;
 mod logging;
 mod node;
+mod pool;
 mod process;
 mod resources;
 mod sandbox;

@@ -17,7 +17,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// By name, or by the number of a user who has an entry.
+    /// By name, or by the number of a user who has an entry. Pool files may be its from now on.
     pub fn find(name: &str) -> anyhow::Result<Self> {
         let by_number = || User::from_uid(name.parse::<u32>().ok()?.into()).ok()?;
         let Some(user) = User::from_name(name).ok().flatten().or_else(by_number) else {
@@ -28,6 +28,7 @@ impl Account {
         };
         let (uid, gid) = (user.uid.as_raw(), user.gid.as_raw());
         ensure!(uid != 0, "the user `{name}` is root; give --user an unprivileged account");
+        crate::memory::trust_next_user(uid);
         Ok(Self { name: name.into(), uid: Uid::from_raw(uid), gid: Gid::from_raw(gid) })
     }
 
