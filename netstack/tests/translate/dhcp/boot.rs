@@ -31,6 +31,29 @@ fn an_xid_that_another_client_has_on_the_fabric_is_avoided() {
 }
 
 #[test]
+fn the_second_choice_of_xid_does_not_depend_on_what_others_have_sent() {
+    let [quiet, busy] = [&[][..], &[b"\0db", b"\0mx"]].map(|others| {
+        let mut driver = driver();
+        driver.send(&discover());
+        others.iter().for_each(|&id| _ = driver.send(&discover().id(id)));
+        driver.send(&discover().id(b"\0web")).0
+    });
+    assert_ne!(quiet.xid(), discover().masked().xid());
+    assert_eq!(quiet, busy);
+}
+
+#[test]
+fn bootp_clients_keep_even_equal_xids_and_are_told_apart_by_chaddr() {
+    let (mut driver, request) = (driver(), discover().with(264, &[0; 4]));
+    let sent = [1, 2].map(|number| (driver.send_from_guest(&request, guest(number)), number));
+    for (sent, number) in sent {
+        assert_eq!(sent.xid(), request.xid());
+        let reply = sent.with(28, &[2]).ports(67, 68);
+        assert_eq!(driver.receive(&reply), reply.ethernet(guest(number)).flag(false));
+    }
+}
+
+#[test]
 fn a_replay_keeps_even_equal_xids() {
     let mut driver = replay();
     for number in 1..=3 {
