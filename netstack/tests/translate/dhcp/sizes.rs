@@ -151,3 +151,32 @@ proptest! {
         prop_assert!(out.0.len() <= 576 || names == 3 || spare < 3);
     }
 }
+
+/// Options in any order, with padding, repeats and odd lengths, and perhaps no end.
+fn area(most: usize) -> impl Strategy<Value = Vec<u8>> {
+    let code = prop::sample::select(&[0, 0, 12, 43, 50, 52, 53, 55, 60, 61, 61, 82][..]);
+    let option = (code, prop_oneof![0..3_u8, 0..50_u8], 0..4_u8).prop_map(|(code, len, byte)| {
+        let header = if code == 0 { vec![] } else { vec![code, len] };
+        [header, vec![byte.min(code); len.into()]].concat()
+    });
+    (vec(option, 0..30), any::<bool>()).prop_map(move |(options, has_end)| {
+        options.into_iter().chain(has_end.then(|| vec![255])).fold(vec![], |all, option| {
+            if all.len() + option.len() <= most { [all, option].concat() } else { all }
+        })
+    })
+}
+
+proptest! {
+    #[test]
+    fn no_layout_of_options_near_the_limit_panics_or_leaves_an_old_byte(
+        (options, file, sname) in (area(310), area(128), area(64)),
+        (choice, fields) in (any::<u8>(), 0..4_u8),
+    ) {
+        let start = &discover().0[..Message::OPTIONS];
+        let mut message = Message(resealed([start, &[53, 1, 1], &options].concat()));
+        for (bit, start, options) in [(1, FILE, file), (2, SNAME, sname)] {
+            message = message.with(start, if fields & bit == 0 { &[] } else { &options });
+        }
+        crate::checks::dhcp(&message.with(5, &[choice]).0);
+    }
+}
