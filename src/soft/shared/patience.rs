@@ -27,7 +27,6 @@ impl Patience {
         self.full_since.is_some()
     }
 
-    #[inline(always)]
     pub(super) fn found_room(&mut self, now: Instant) {
         if let Some(since) = self.full_since.take() {
             self.left = self.left.saturating_sub(now - since);

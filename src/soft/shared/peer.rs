@@ -15,7 +15,6 @@ use crate::soft::counters::Counters;
 const QUIET: Duration = Duration::from_millis(5);
 
 /// One go through the posted sends.
-#[derive(Clone, Copy)]
 pub(super) struct Pass {
     pub(super) number: u64,
     pub(super) now: Instant,
@@ -49,7 +48,12 @@ impl Peer {
     }
 
     #[inline(always)]
-    pub(super) fn must_wait(&mut self, pass: Pass) -> bool {
+    pub(super) fn must_wait(&mut self, pass: &Pass) -> bool {
+        (self.patience.is_ring_full() || !self.rings.has_room()) && self.waits_for_room(pass)
+    }
+
+    #[cold]
+    fn waits_for_room(&mut self, pass: &Pass) -> bool {
         if self.blocked_pass == pass.number {
             return true;
         }
@@ -63,7 +67,7 @@ impl Peer {
     }
 
     /// When the sends that had to wait in this pass will be dropped, if there were any.
-    pub(super) fn deadline(&self, pass: Pass) -> Option<Instant> {
+    pub(super) fn deadline(&self, pass: &Pass) -> Option<Instant> {
         self.patience.deadline().filter(|_| self.blocked_pass == pass.number)
     }
 
@@ -72,14 +76,14 @@ impl Peer {
         &mut self,
         envelope: &Envelope,
         payload: &[u8],
-        now: Instant,
+        pass: &Pass,
         counters: &mut Counters,
     ) {
         if self.patience.is_ring_full() {
             return self.count_drop(counters);
         }
         if !self.rings.has_unpublished()
-            && now - std::mem::replace(&mut self.last_written, now) > QUIET
+            && pass.now - std::mem::replace(&mut self.last_written, pass.now) > QUIET
         {
             self.rings.rewind();
         }
