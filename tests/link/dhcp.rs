@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::Ipv4Addr;
 
 use ipoib::soft::PortConfig;
+use ipoib_netstack::internal::{HostFacts, LinkExt};
 use ipoib_netstack::{ClientId, Config, Guid, MacAddress};
 
 use crate::net::*;
@@ -159,6 +160,15 @@ fn case_4_reserved_forms_of_id_survive_a_restart() {
         assert_ne!(net.address(0).qpn, before.qpn);
         assert_eq!(discover(&mut net, &request).id, Some([prefix, &GUID].concat()));
     }
+}
+
+#[test]
+fn the_ports_id_follows_the_interface_to_a_new_mac() {
+    let mut net = client(ClientId::Guid);
+    let old = net.mac(0);
+    net.link(0).follow_host(&HostFacts { mac: Some(guest(1)), ..HostFacts::default() });
+    let ids = [guest(1), old].map(|mac| discover(&mut net, &Message::ethernet(mac, 1)).id.unwrap());
+    assert_eq!(ids, [&[][..], &old.octets()].map(|mac| [&[0x20][..], &GUID, mac].concat()));
 }
 
 #[test]
