@@ -103,8 +103,7 @@ impl Events {
     }
 
     /// Waits until a stopped queue pair has completed every receive that it took.
-    pub(super) fn await_drained(&mut self, queue: Qpn) {
-        let deadline = Instant::now() + DRAIN_LIMIT;
+    pub(super) fn await_drained(&mut self, queue: Qpn, deadline: Instant) {
         self.read();
         while !self.is_drained(queue)
             && let Some(left) = deadline.checked_duration_since(Instant::now())

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ibverbs_sys as ffi;
 use ipoib_netstack::adapter::{
@@ -13,7 +14,7 @@ use ipoib_netstack::{Lid, Qpn};
 
 use super::chain::{CHAIN_LEN, Chain, Refusal};
 use super::errors;
-use super::events::Events;
+use super::events::{DRAIN_LIMIT, Events};
 use super::ledger::{Receives, Sends, Tag};
 use super::queue_pair::{Address, Health, QueuePair};
 use super::shared::Shared;
@@ -218,7 +219,7 @@ impl Queues {
     fn reset(&mut self, number: Qpn, events: &mut Events) -> Result<(), Error> {
         let is_sharing = self.shared.receive_queue().is_some();
         if self.pair(number)?.stop().is_ok() && is_sharing {
-            events.await_drained(number);
+            events.await_drained(number, Instant::now() + DRAIN_LIMIT);
         }
         while self.collect(CHAIN_LEN, events) == CHAIN_LEN {}
         self.pair(number)?

@@ -4,10 +4,10 @@
 //! keep the link from its receives for milliseconds whenever a guest comes or goes.
 
 use std::collections::VecDeque;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use ipoib_netstack::Qpn;
 use ipoib_netstack::adapter::QueueConfig;
@@ -34,8 +34,8 @@ pub(super) struct Workshop {
     /// What the spares are made to. `None` until there is a guest, and after the adapter refused one.
     pattern: Option<QueueConfig>,
     retired: VecDeque<QueuePair>,
-    /// Set once the first retired one has been stopped.
-    drain_deadline: Option<Instant>,
+    /// Retired ones that have been stopped, each with the end of the wait for it to drain.
+    draining: VecDeque<(QueuePair, Instant)>,
     /// When the next step is due. The timer wakes a sleeping caller for it.
     due: Option<Instant>,
     timer: OwnedFd,
@@ -52,7 +52,7 @@ impl Workshop {
             spares,
             pattern: None,
             retired,
-            drain_deadline: None,
+            draining: VecDeque::new(),
             due: None,
             timer,
             shared,
@@ -85,7 +85,7 @@ impl Workshop {
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.retired.len() < MAX_RETIRED
+        self.retired.len() + self.draining.len() < MAX_RETIRED
     }
 
     /// Takes a queue pair that has no sends outstanding.
@@ -100,7 +100,10 @@ impl Workshop {
         if self.due? > Instant::now() {
             return None;
         }
-        if !self.retired.is_empty() {
+        if self.stop_next() {
+            return None;
+        }
+        if !self.draining.is_empty() {
             return self.dismantle(events);
         }
         match self.build() {
@@ -128,33 +131,35 @@ impl Workshop {
         Ok(true)
     }
 
+    /// Returns whether there was a retired one to stop. All drain side by side, since some adapters
+    /// never say that one has.
+    fn stop_next(&mut self) -> bool {
+        let Some(mut pair) = self.retired.pop_front() else { return false };
+        // One that cannot be stopped never drains, so it is not waited for.
+        let wait = pair.stop().map_or(Duration::ZERO, |()| DRAIN_LIMIT);
+        self.draining.push_back((pair, Instant::now() + wait));
+        true
+    }
+
     fn dismantle(&mut self, events: &mut Events) -> Option<QueuePair> {
-        let (pair, now) = (self.retired.front_mut()?, Instant::now());
-        let Some(deadline) = self.drain_deadline else {
-            // One that cannot be stopped never drains, so it is not waited for.
-            self.drain_deadline = Some(pair.stop().map_or(now, |()| now + DRAIN_LIMIT));
-            return None;
-        };
+        let (pair, deadline) = self.draining.front()?;
         events.read();
-        if now < deadline && !events.is_drained(pair.number()) {
+        if Instant::now() < *deadline && !events.is_drained(pair.number()) {
             self.schedule(Some(DRAIN_CHECK));
             return None;
         }
-        self.drain_deadline = None;
-        self.retired.pop_front()
+        self.draining.pop_front().map(|(pair, _)| pair)
     }
 
     /// Stops and drains all that it holds, for the caller to destroy, and makes no more spares.
     pub(super) fn clear(&mut self, events: &mut Events) -> Vec<QueuePair> {
-        (self.pattern, self.drain_deadline) = (None, None);
-        let mut pairs = mem::take(&mut self.spares);
-        pairs.extend(self.retired.drain(..));
-        for pair in &mut pairs {
-            if pair.stop().is_ok() {
-                events.await_drained(pair.number());
-            }
+        self.pattern = None;
+        self.retired.extend(self.spares.drain(..));
+        while self.stop_next() {}
+        for (pair, deadline) in &self.draining {
+            events.await_drained(pair.number(), *deadline);
         }
-        pairs
+        self.draining.drain(..).map(|(pair, _)| pair).collect()
     }
 
     /// Setting the timer also makes its descriptor unreadable until then.
