@@ -49,14 +49,20 @@ mod x86 {
         has_avx512::get().then(|| unsafe { with_avx512(to, from) })
     }
 
-    /// Two loops, so that neither asks for each block whether to copy it.
+    /// Two loops, so that neither asks for each block whether to copy it. Each takes two blocks a
+    /// turn, which halves the cost of looping.
     #[inline(always)]
     fn copy_each(to: &mut [Block], from: &[Block], mut add: impl FnMut(Block)) {
-        if to.is_empty() {
-            return from.iter().copied().for_each(add);
+        let ((to_pairs, to_odd), (pairs, odd)) = (to.as_chunks_mut::<2>(), from.as_chunks::<2>());
+        if to_pairs.is_empty() {
+            pairs.iter().for_each(|pair| pair.iter().copied().for_each(&mut add));
         }
-        for (to, &block) in to.iter_mut().zip(from) {
-            *to = block;
+        for (to, &pair) in to_pairs.iter_mut().zip(pairs) {
+            *to = pair;
+            pair.into_iter().for_each(&mut add);
+        }
+        if let Some(&block) = odd.first() {
+            to_odd.first_mut().into_iter().for_each(|to| *to = block);
             add(block);
         }
     }
