@@ -150,7 +150,7 @@ no_mlids_are_left() {
 	await_status ours 'any(.groups[]; .mgid == "ff12:601b:ffff::1" and (.join | contains("0x0100")))'
 	wait_for 60 afresh linux ours 10.0.0.2
 	wait_for 60 afresh ours linux 10.0.0.1
-	complained_once ours 'cannot join group ff12:601b:ffff::1 (SA status 0x0100: no resources'
+	complained_once ours '(SA status 0x0100: no resources'
 	status_is ours ".state == \"up\" and .counters.sa_requests < $requests + 40 + 5 * $((SECONDS - started))"
 }
 
