@@ -153,7 +153,9 @@ impl WriterThread {
 
     fn flush(&mut self) {
         if let Err(error) = self.writer.flush() {
-            log::warn!("the capture has stopped, and the link carries on: {error}");
+            log::warn!(
+                "the capture has stopped, and the link carries on: {error}; make room for it, and restart the driver"
+            );
             self.has_failed = true;
         }
         let count = if self.has_failed { &self.counts.missed } else { &self.counts.written };

@@ -2,13 +2,15 @@
 
 use std::io::{ErrorKind, Write};
 
-use anyhow::Context;
+use anyhow::anyhow;
 
 /// Unlike `print!`, does not panic. A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: &str) -> anyhow::Result<()> {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write to standard output"),
+        result => result.map_err(|error| {
+            anyhow!("cannot write to standard output: {error}; make room where it leads")
+        }),
     }
 }
