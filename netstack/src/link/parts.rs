@@ -33,6 +33,7 @@ pub struct Parts<A> {
 
 impl<A: Adapter> Parts<A> {
     /// Finds or admits a station that a packet from another speaks of.
+    #[inline(always)]
     pub fn station_for(
         &mut self,
         partition: PartitionId,

@@ -204,7 +204,7 @@ impl Client {
     }
 
     /// The destination whose turn it is. The caller passes it to [`Self::begin`].
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self, now: Instant) -> Option<DestinationId> {
         if self.unanswered.len() == WINDOW {
             return None;
