@@ -183,11 +183,6 @@ impl<A: Adapter> Parts<A> {
         }
     }
 
-    /// Likewise for an address of the link's own.
-    pub fn listen_for_solicitations(&mut self, partition: PartitionId, ip: IpAddr) {
-        self.hear_solicitations(self.hosts.homes()[partition.index()], ip);
-    }
-
     /// Leaves the asking to another querier. smoltcp is kept polled only for the link's own queries.
     pub fn heard_querier(&mut self, partition: PartitionId, source: IpAddr) {
         if !self.ticker.is_smoltcp() {

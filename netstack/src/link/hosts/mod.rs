@@ -54,7 +54,8 @@ struct Speaker {
 
 pub struct Hosts {
     mac: MacAddress,
-    first_mac: MacAddress,
+    /// It stays the same when `mac` changes.
+    driver_mac: MacAddress,
     /// The station of `mac` in each partition.
     homes: Box<[StationId]>,
     stations: Table<Station, StationTag>,
@@ -90,7 +91,8 @@ impl Hosts {
         });
         let bridge = Bridge::new(&HostFacts::default());
         let (homes, [is_full, has_loop]) = (homes.collect(), Default::default());
-        Self { mac, first_mac: mac, homes, stations, bridge, speaker, is_full, has_loop }
+        let driver_mac = MacAddress::for_driver(mac);
+        Self { mac, driver_mac, homes, stations, bridge, speaker, is_full, has_loop }
     }
 
     /// The link's own Ethernet address.
@@ -98,14 +100,9 @@ impl Hosts {
         self.mac
     }
 
-    /// The one that it started with.
-    pub fn first_mac(&self) -> MacAddress {
-        self.first_mac
-    }
-
     /// The source of the frames that the link writes for the Ethernet side.
     pub fn driver_mac(&self) -> MacAddress {
-        MacAddress::for_driver(self.first_mac())
+        self.driver_mac
     }
 
     pub fn stations(&self) -> &Stations {
