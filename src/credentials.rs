@@ -1,4 +1,4 @@
-//! Who is at the other end of a Unix socket.
+//! Who is at the other end of a Unix socket, and which network namespace this end is in.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -22,4 +22,18 @@ pub fn peer_user(socket: impl AsFd) -> io::Result<Uid> {
         0 => Ok(Uid::from_raw(peer.uid)),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// A number that no other network namespace has until the next boot. It is 0 before Linux 5.14.
+#[cfg(feature = "cli")]
+pub fn network_namespace() -> u64 {
+    let (mut cookie, mut len) = (0_u64, size_of::<u64>() as libc::socklen_t);
+    if let Ok(socket) = std::os::unix::net::UnixDatagram::unbound() {
+        let (socket, value) = (socket.as_raw_fd(), (&raw mut cookie).cast());
+        // SAFETY: the pointers are to live locals, and `len` is the size of the first.
+        unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, value, &mut len)
+        };
+    }
+    cookie
 }

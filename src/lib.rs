@@ -16,7 +16,7 @@
 //! let echo = sockets.add(udp::Socket::new(buffer(), buffer()));
 //! sockets.get_mut::<udp::Socket>(echo).bind(7)?;
 //!
-//! let mut payload = [0; 4096];
+//! let mut payload = [0; 65536];
 //! loop {
 //!     interface.poll(&mut sockets)?;
 //!     let socket = sockets.get_mut::<udp::Socket>(echo);
@@ -37,7 +37,10 @@
 //! |---|---|---|
 //! | `verbs` | Real adapters | libibverbs; cmake and libclang to build |
 //! | `replay` | The module `replay`, which runs capture files through a link | Crates that read them |
+//! | `testing` | The module `testing`: a subnet on a manual clock, for your own tests; `replay` | The same |
+//! | `tokio` | The module `net`: listeners, streams and UDP sockets | tokio |
 //! | `cli` | The `ipoib` binary, which is `run_command_line`; `replay` | Crates that a library has no use for |
+//! | `vhost-user` | `ipoib up --vhost-user`; `cli` | rust-vmm's crates |
 //!
 //! All are on by default, so a program depends on this crate with `default-features = false`, and
 //! with `features = ["verbs"]` unless the software fabric is enough.
@@ -60,12 +63,18 @@ mod demo;
 mod doctor;
 mod interface;
 mod memory;
+// A module named tokio would hide that crate from a program that imports `ipoib::*`.
+#[cfg(feature = "tokio")]
+pub mod net;
+mod os_error;
 mod port;
 #[cfg(feature = "replay")]
 pub mod replay;
 mod runtime;
 #[doc(hidden)]
 pub mod soft;
+#[cfg(feature = "testing")]
+pub mod testing;
 #[cfg(feature = "cli")]
 mod usage;
 #[cfg(feature = "verbs")]
@@ -75,7 +84,7 @@ mod verbs;
 pub use cli::run_command_line;
 pub use interface::Interface;
 pub use ipoib_netstack as netstack;
-pub use ipoib_netstack::{Config, DownReason, Error, ErrorKind, Link, LinkState};
+pub use ipoib_netstack::{Config, DownReason, Error, ErrorKind, Fault, Link, LinkState};
 pub use memory::PoolMemory;
 pub use port::{DeviceName, Port, PortOptions};
 pub use smoltcp;
@@ -94,6 +103,14 @@ pub mod internal {
     }
 }
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "tokio"))]
 #[doc = include_str!("../docs/embedding.md")]
 struct EmbeddingGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/porting.md")]
+struct PortingGuide;
+
+#[cfg(all(doctest, feature = "testing"))]
+#[doc = include_str!("../docs/test-bench.md")]
+struct TestBenchGuide;

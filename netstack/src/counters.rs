@@ -28,6 +28,7 @@ macro_rules! drop_reasons {
     };
 }
 
+// A new one goes last, since a program may have cast the others to numbers.
 drop_reasons! {
     Truncated "truncated" "The packet is shorter than its headers say.",
     NotIp "not_ip" "IPoIB carries only ARP, IPv4 and IPv6.",
@@ -58,6 +59,12 @@ drop_reasons! {
     OwnEcho "own_echo" "Our own multicast came back, as it does on InfiniBand.",
     NoStation "no_station" "The packet arrived on a queue pair that had just been closed.",
     HostRefused "host_refused" "The Ethernet side did not take the frame.",
+    StandingBy "standing_by" "The link was standing by, and left the packet to the one on duty.",
+    NoRoute "no_route" "The interface has no route to the packet's destination.",
+    NoNeighbour "no_neighbour" "The packet's next hop does not answer ARP or ND.",
+    ReassemblyFailed "reassembly_failed" "A packet's fragments did not all come, or did not fit together.",
+    BacklogFull "backlog_full" "Too many connections were waiting to be accepted.",
+    GuestBusy "guest_busy" "A vhost-user guest was not running, or had no buffer for the frame.",
 }
 
 impl fmt::Display for DropReason {
@@ -71,17 +78,28 @@ impl core::error::Error for DropReason {}
 macro_rules! counters {
     ($($field:ident $meaning:literal,)*) => {
         /// What a link has done since it was made.
-        #[derive(Clone, Debug, Default)]
+        #[derive(Clone, Debug)]
         #[non_exhaustive]
         pub struct Counters {
             $(#[doc = $meaning] pub $field: u64,)*
             drops: [u64; DropReason::ALL.len()],
         }
 
+        impl Default for Counters {
+            fn default() -> Self {
+                Self { $($field: 0,)* drops: [0; _] }
+            }
+        }
+
         impl Counters {
             /// Every field: its name, its meaning and its value.
             pub(crate) fn totals(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> {
                 [$((stringify!($field), $meaning, self.$field),)*].into_iter()
+            }
+
+            /// Every field, then every reason's drops.
+            pub(crate) fn counts_mut(&mut self) -> impl Iterator<Item = &mut u64> {
+                [$(&mut self.$field,)*].into_iter().chain(&mut self.drops)
             }
         }
     };
@@ -107,6 +125,7 @@ counters! {
     packets_fragmented "IPv4 packets that were cut to fit the MTU of either side.",
     peers_forgotten "Peers that made room for others.",
     dhcp_requests_forgotten "DHCP requests that made room for others before they were answered.",
+    duplicate_addresses "IP addresses that two interfaces on the link have claimed at once.",
 }
 
 impl Counters {
@@ -118,6 +137,13 @@ impl Counters {
     /// Every reason with its count, zeros included.
     pub fn drops(&self) -> impl Iterator<Item = (DropReason, u64)> {
         DropReason::ALL.iter().copied().zip(self.drops)
+    }
+
+    /// Adds another link's counts. Whatever they are, there is room left to go on counting.
+    pub(crate) fn add(&mut self, other: &Self) {
+        for (count, more) in self.counts_mut().zip(other.clone().counts_mut()) {
+            *count = count.saturating_add(*more).min(1 << 62);
+        }
     }
 
     pub(crate) fn count_drop(&mut self, reason: DropReason) -> DropReason {

@@ -1,6 +1,11 @@
 //! What the `ipoib` crate and the tests need beyond the public API. It may change in any release.
 
-pub use crate::link::ext::{Detached, Guest, HostFacts, LinkExt};
+pub use crate::dma::loan::{Pledge, PoolsId};
+pub use crate::heritage::Heritage;
+pub use crate::link::ext::{Detached, Guest, HostFacts, LinkExt, Neighbour, can_be_owned};
+pub use crate::link::side_door::{Burst, Recipients, SideDoor, Sieve, Whereabouts};
+pub use crate::link::smoltcp::{frame_of, write_or_revoke};
+pub use crate::link::trays::{Lender, ReceiveTray, SendTray, Unwritten};
 use crate::{Config, Counters, Error, Guid, LinkAddress, MacAddress, Mtu, PKey};
 
 /// Wire formats.
@@ -42,6 +47,11 @@ pub fn peer_mac(peer: LinkAddress) -> MacAddress {
     MacAddress::for_peer(peer, 0)
 }
 
+/// The source of the frames that a link with this MAC writes itself.
+pub fn driver_mac(link: MacAddress) -> MacAddress {
+    MacAddress::for_driver(link)
+}
+
 /// The MAC of an IP multicast group.
 pub fn group_mac(group: core::net::IpAddr) -> MacAddress {
     MacAddress::for_ip_group(group)
@@ -50,4 +60,9 @@ pub fn group_mac(group: core::net::IpAddr) -> MacAddress {
 /// Whether both name one interface. Flags do not count.
 pub fn same_interface(one: LinkAddress, other: LinkAddress) -> bool {
     one.same_interface(other)
+}
+
+/// All that its headers say.
+pub fn envelope_of<'a>(datagram: &crate::report::Datagram<'a>) -> &'a wire::datagram::Envelope {
+    datagram.envelope
 }

@@ -8,9 +8,13 @@
 //! [`Config::smallest`] fits in 128 KiB, pools included.
 //!
 //! The feature `conformance` adds the module of that name, which checks a port against the contract.
+//! The feature `serde` lets [`Counters`] be serialised, by name. The feature `std` gives an [`Error`]
+//! its source, and converts it to an `io::Error`.
 #![cfg_attr(not(test), no_std)]
 
 extern crate alloc;
+#[cfg(all(feature = "std", not(test)))]
+extern crate std;
 
 mod address;
 #[cfg(feature = "conformance")]
@@ -18,6 +22,7 @@ pub mod conformance;
 mod counters;
 mod dma;
 mod error;
+mod heritage;
 #[doc(hidden)]
 pub mod internal;
 mod link;
@@ -27,7 +32,7 @@ mod wire;
 
 pub use address::{Gid, Guid, Lid, LinkAddress, MacAddress, Mtu, PKey, QKey, Qpn, Rate};
 pub use counters::{Counters, DropReason};
-pub use error::{Error, ErrorKind};
+pub use error::{Error, ErrorKind, Fault};
 pub use link::config::{Config, Vlan};
 pub use link::smoltcp::{RxToken, TxToken};
 pub use link::state::{DownReason, LinkState};
@@ -38,6 +43,7 @@ pub use translate::dhcp::ClientId;
 /// What a port to a new adapter implements.
 pub mod adapter {
     pub use crate::dma::attributes::{Event, GlobalRoute, Path, PortInfo, PortState, QueueConfig};
+    pub use crate::dma::cache::Cache;
     pub use crate::dma::contract::{Adapter, MAD_LEN, Management};
     pub use crate::dma::region::{DeviceAddress, LKey, Region, Regions};
     pub use crate::dma::work::{

@@ -1,10 +1,12 @@
 //! Snapshots of what a link knows, for status displays.
 
 use core::fmt;
+use core::net::IpAddr;
 
 use crate::adapter::WorkError;
+use crate::wire::datagram::Envelope;
 use crate::wire::mad::Status;
-use crate::{Gid, Lid, LinkAddress, LinkState, MacAddress, Mtu, PKey, QKey, Rate};
+use crate::{DropReason, Gid, Lid, LinkAddress, LinkState, MacAddress, Mtu, PKey, QKey, Qpn, Rate};
 
 /// Who has one pool's slots. The four owners add up to `slots`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,6 +66,39 @@ pub struct Broadcast {
     pub rate: Rate,
 }
 
+/// One station's or peer's part in the link's traffic, since the link has known it.
+///
+/// What goes to the fabric is sent, and what comes from it is received. Bytes count from IPoIB's
+/// header on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Datagrams from the station, or for the peer. One that waits for its path counts at once.
+    pub sent_packets: u64,
+    /// Their bytes.
+    pub sent_bytes: u64,
+    /// Datagrams for the station, or from the peer. Multicast is for the link's own station.
+    pub received_packets: u64,
+    /// Their bytes.
+    pub received_bytes: u64,
+    /// Packets in either direction that the link could not convert or find a path for.
+    pub dropped: u64,
+    /// Why the last of those was dropped.
+    pub last_drop: Option<DropReason>,
+}
+
+/// An IP address that a station or a peer has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Address {
+    /// Its partition's tag.
+    pub vlan: Option<u16>,
+    /// The station's or the peer's Ethernet address.
+    pub mac: MacAddress,
+    /// The address itself.
+    pub ip: IpAddr,
+}
+
 /// An Ethernet address on our side.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -74,6 +109,8 @@ pub struct Station {
     pub mac: MacAddress,
     /// What peers see, while it has a queue pair.
     pub address: Option<LinkAddress>,
+    /// What has passed from and to it.
+    pub traffic: Traffic,
 }
 
 /// An interface on the fabric.
@@ -90,6 +127,8 @@ pub struct Peer {
     pub lid: Option<Lid>,
     /// Whether there is a path to it.
     pub path: Resolution,
+    /// What has passed to and from it.
+    pub traffic: Traffic,
 }
 
 /// A multicast group.
@@ -167,5 +206,39 @@ pub struct WorkFailure {
 impl fmt::Display for WorkFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} in slot {} failed: {}", self.operation, self.slot, self.error)
+    }
+}
+
+/// A datagram that a link has sent or received.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagram<'a> {
+    pub(crate) envelope: &'a Envelope,
+    pub(crate) payload: &'a [u8],
+}
+
+impl<'a> Datagram<'a> {
+    /// The port and the queue pair that sent it.
+    pub fn source(&self) -> (Lid, Qpn) {
+        (self.envelope.source_lid, self.envelope.source_qpn)
+    }
+
+    /// The port or group, and the queue pair, that it is for. The subnet administrator's is 1.
+    pub fn destination(&self) -> (Lid, Qpn) {
+        (self.envelope.destination_lid, self.envelope.destination_qpn)
+    }
+
+    /// The MGID, if it is for a group.
+    pub fn group(&self) -> Option<Gid> {
+        self.envelope.grh.map(|grh| grh.route.gid).filter(|gid| gid.is_multicast())
+    }
+
+    /// Its partition.
+    pub fn pkey(&self) -> PKey {
+        self.envelope.pkey
+    }
+
+    /// IPoIB's four-byte header and the packet, or a management datagram.
+    pub fn payload(&self) -> &'a [u8] {
+        self.payload
     }
 }

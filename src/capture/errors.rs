@@ -62,12 +62,13 @@ pub(super) fn cut_in_header() -> Error {
     refuse("the capture is cut off inside its file header", "copy or record it again")
 }
 
-pub(super) fn unreadable(error: io::Error) -> Error {
+pub(crate) fn unreadable(error: io::Error) -> Error {
     // This is how flate2 reports a bad header, block or checksum.
     if error.kind() == io::ErrorKind::InvalidInput && error.raw_os_error().is_none() {
         return refuse(format!("the gzip data is damaged: {error}"), "copy the file again");
     }
     refuse(format!("cannot read the capture: {error}"), "check that it is a readable file")
+        .with_source(error)
 }
 
 fn refuse(cause: impl Into<Cow<'static, str>>, remedy: impl Into<Cow<'static, str>>) -> Error {

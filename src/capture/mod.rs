@@ -22,6 +22,8 @@ mod recording;
 mod skip;
 mod writer;
 
+#[cfg(feature = "cli")]
+pub(crate) use errors::unreadable;
 pub use reader::Reader;
 pub(crate) use record::u16_at;
 pub use record::{LinkType, MAX_RECORD_LEN, Record};

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -36,6 +36,8 @@ struct Counts {
     seen: AtomicU64,
     written: AtomicU64,
     missed: AtomicU64,
+    /// Set when the writer thread has ended with every write complete.
+    is_whole: AtomicBool,
 }
 
 enum Job {
@@ -109,11 +111,13 @@ impl Recorder {
     }
 
     /// Writes what is waiting. If the file is stuck, gives up within a second and counts it missed.
-    pub fn finish(self) -> Recorded {
+    /// Also returns whether the file ends with a whole record.
+    pub fn finish(self) -> (Recorded, bool) {
         let counts = self.counts.clone();
         drop(self);
         let written = counts.written.load(Relaxed);
-        Recorded { written, missed: counts.seen.load(Relaxed).saturating_sub(written) }
+        let missed = counts.seen.load(Relaxed).saturating_sub(written);
+        (Recorded { written, missed }, counts.is_whole.load(Relaxed))
     }
 }
 
@@ -149,6 +153,7 @@ impl WriterThread {
             }
         }
         self.flush();
+        self.counts.is_whole.store(!self.has_failed, Relaxed);
     }
 
     fn flush(&mut self) {
@@ -205,7 +210,7 @@ mod tests {
         let Ok(Frame::Infiniband(bytes)) = frame else { panic!("{frame:?}") };
         let packet = Packet::parse(bytes).unwrap();
         assert_eq!((packet.envelope, packet.payload), (envelope(), &b"hello"[..]));
-        assert_eq!(recorder.finish(), Recorded { written: 1, missed: 0 });
+        assert_eq!(recorder.finish(), (Recorded { written: 1, missed: 0 }, true));
     }
 
     #[test]
@@ -230,8 +235,8 @@ mod tests {
             observe(&envelope(), &[0; 2048]);
         }
         assert!(recorder.recorded().missed > 7_000);
-        let recorded = recorder.finish();
-        assert_eq!(recorded.written + recorded.missed, 10_000);
+        let (recorded, is_whole) = recorder.finish();
+        assert_eq!((recorded.written + recorded.missed, is_whole), (10_000, false));
     }
 
     #[test]
@@ -239,7 +244,7 @@ mod tests {
         let recorder = record_to(Path::new("/dev/full"));
         recorder.observer()(&envelope(), b"hello");
         wait_for(&recorder, |recorded| recorded.missed == 1);
-        assert_eq!(recorder.finish(), Recorded { written: 0, missed: 1 });
+        assert_eq!(recorder.finish(), (Recorded { written: 0, missed: 1 }, false));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use pcap_file::pcap::PcapTsResolution;
 
-use super::claim::{Claim, lock};
+use super::claim::{Claim, is_same_file, lock};
 use super::reader::{FILE_HEADER_LEN, Reader};
 use super::record::LinkType;
 use super::writer::Writer;
@@ -28,7 +28,7 @@ enum Content {
     Nothing,
     /// A capture, which must be moved before anything is written.
     Earlier,
-    /// A recording that could not be moved, and that this run adds to.
+    /// A recording that this run adds to: a predecessor's, or one that could not be moved.
     Continued,
 }
 
@@ -39,10 +39,25 @@ impl RecordingFile {
         Self::open(path).map_err(|error| cannot_record(path, error))
     }
 
+    /// The file that another process is recording to, with its lock, if `path` still leads to it.
+    pub fn inherit(file: File, path: &Path) -> Option<Self> {
+        let named =
+            if path == Path::new("-") { stdout().ok()?.metadata() } else { path.metadata() };
+        let metadata = file.metadata().ok()?;
+        is_same_file(&metadata, &named.ok()?).then(|| Self {
+            claim: Claim { file, metadata, path: path.into() },
+            content: Content::Continued,
+        })
+    }
+
+    /// Another handle on the file, which shares its position and its lock.
+    pub fn share(&self) -> anyhow::Result<File> {
+        self.claim.file.try_clone().map_err(|error| cannot_record(&self.claim.path, error))
+    }
+
     fn open(path: &Path) -> io::Result<Self> {
         if path == Path::new("-") {
-            // Not `Stdout` itself, whose lock a stuck write would hold.
-            let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+            let file = stdout()?;
             lock(&file)?;
             let claim = Claim { metadata: file.metadata()?, file, path: path.into() };
             return Ok(Self { claim, content: Content::Nothing });
@@ -102,7 +117,7 @@ impl RecordingFile {
     }
 
     /// Goes to the end of the last whole record, since a crash may have left half of another.
-    fn continue_recording(&mut self) -> io::Result<()> {
+    pub fn continue_recording(&mut self) -> io::Result<()> {
         let mut file = &self.claim.file;
         file.rewind()?;
         let mut reader = Reader::new(file).map_err(io::Error::other)?;
@@ -112,6 +127,11 @@ impl RecordingFile {
         self.content = Content::Continued;
         Ok(())
     }
+}
+
+/// Not `Stdout` itself, whose lock a stuck write would hold.
+fn stdout() -> io::Result<File> {
+    io::stdout().as_fd().try_clone_to_owned().map(File::from)
 }
 
 /// Renames `path` to the first numbered name, and each recording there to the next, up to the first

@@ -12,6 +12,8 @@ pub enum Skip {
     IncompleteMessage,
     OtherDirection,
     UnknownLinkType,
+    LiveSender,
+    NoReceiver,
 }
 
 impl Skip {
@@ -26,6 +28,8 @@ impl Skip {
             Self::IncompleteMessage,
             Self::OtherDirection,
             Self::UnknownLinkType,
+            Self::LiveSender,
+            Self::NoReceiver,
         ])
     }
 
@@ -39,6 +43,8 @@ impl Skip {
             Self::IncompleteMessage => "incomplete_message",
             Self::OtherDirection => "other_direction",
             Self::UnknownLinkType => "unknown_link_type",
+            Self::LiveSender => "live_sender",
+            Self::NoReceiver => "no_receiver",
         }
     }
 
@@ -54,6 +60,8 @@ impl Skip {
             }
             Self::OtherDirection => "The capture mixes Ethernet and InfiniBand interfaces.",
             Self::UnknownLinkType => "The record is neither Ethernet nor InfiniBand.",
+            Self::LiveSender => "Its sender is live on the fabric, and is not impersonated.",
+            Self::NoReceiver => "No live node has its destination address.",
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The thread that waits for the kernel: it sets the interface's appearance, and tells the event
 //! loop what the host has done.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, mem};
@@ -9,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::control::mailbox::{Command, Mailbox};
-use super::frontend::{Appearance, Controls};
+use super::frontend::{Appearance, Controls, Refusal};
 use super::host::{HostView, Watch};
 use super::process::threads::{Doorbell, spawn};
 
@@ -30,6 +31,8 @@ pub struct Orders {
     /// Held only to copy it.
     appearance: Mutex<Option<Appearance>>,
     doorbell: Doorbell,
+    refusal: Option<Refusal>,
+    is_dismissed: AtomicBool,
 }
 
 impl Monitor {
@@ -47,20 +50,56 @@ impl Monitor {
         }
     }
 
+    /// Only before [`Monitor::start`].
+    pub fn leave_refusals_to_a_reload(&mut self) {
+        if let Self::Inline(controls) = self {
+            controls.leave_refusals_to_a_reload();
+        }
+    }
+
+    /// Whether a change of the interface has been left to a reload. The mailbox rings when that
+    /// becomes so.
+    pub fn needs_privilege(&self) -> bool {
+        is_set(match self {
+            Self::Inline(controls) => controls.refusal(),
+            Self::Thread(orders) => orders.refusal.as_ref(),
+        })
+    }
+
+    /// The present view in place of `assumed`, with no thread to keep it up to date.
+    pub fn look(&self, assumed: Arc<HostView>) -> Option<Arc<HostView>> {
+        self.first_reading(assumed).map(|worker| worker.view)
+    }
+
+    fn first_reading(&self, assumed: Arc<HostView>) -> Option<Worker> {
+        let Self::Inline(controls) = self else { return None };
+        let mut worker = Worker::new(controls.clone(), assumed).inspect_err(warn).ok()?;
+        worker.read();
+        Some(worker)
+    }
+
     /// Returns the present view in place of `assumed`, if later ones will follow in `mailbox`.
     pub fn start(
         &mut self,
         assumed: Arc<HostView>,
         mailbox: &'static Mailbox,
     ) -> Option<Arc<HostView>> {
-        let Self::Inline(controls) = self else { return None };
-        let mut worker = Worker::new(controls.clone(), assumed).inspect_err(warn).ok()?;
-        worker.read();
+        let worker = self.first_reading(assumed)?;
         let (view, orders) = (worker.view.clone(), worker.orders.clone());
         spawn("monitor", LOSS, move || worker.run(mailbox)).then(|| {
             *self = Self::Thread(orders);
             view
         })
+    }
+}
+
+/// The thread ends too, without being waited for.
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        if let Self::Thread(orders) = self {
+            orders.is_dismissed.store(true, Ordering::Release);
+            orders.doorbell.ring();
+        }
     }
 }
 
@@ -80,20 +119,32 @@ struct Worker {
 
 impl Worker {
     fn new(controls: Controls, view: Arc<HostView>) -> io::Result<Self> {
-        let orders = Arc::new(Orders { appearance: Mutex::default(), doorbell: Doorbell::new()? });
+        let orders = Arc::new(Orders {
+            appearance: Mutex::default(),
+            doorbell: Doorbell::new()?,
+            refusal: controls.refusal().cloned(),
+            is_dismissed: AtomicBool::new(false),
+        });
         let watch = Watch::new(controls.interface())?;
         Ok(Self { controls, watch, orders, view, is_failing: false })
     }
 
     fn run(mut self, mailbox: &Mailbox) {
+        let mut has_told_need = false;
         loop {
             self.orders.doorbell.silence();
+            if self.orders.is_dismissed.load(Ordering::Acquire) {
+                return;
+            }
             if let Some(appearance) = self.orders.exchange(None) {
                 self.controls.show(appearance);
                 self.watch.doubt_interfaces();
             }
             let before = cpu_time();
-            if self.read() {
+            let has_changed = self.read();
+            self.controls.keep_link_local(&self.view.addresses);
+            let has_need = is_set(self.controls.refusal());
+            if mem::replace(&mut has_told_need, has_need) != has_need || has_changed {
                 mailbox.send(Command::HostChanged(self.view.clone()));
             }
             let rest = SHORTEST_REST.max(cpu_time().saturating_sub(before) * REST_FACTOR);
@@ -120,6 +171,10 @@ impl Worker {
         }
         false
     }
+}
+
+fn is_set(refusal: Option<&Refusal>) -> bool {
+    refusal.is_some_and(|refusal| refusal.load(Ordering::Relaxed))
 }
 
 fn log_change(old: &HostView, new: &HostView) {

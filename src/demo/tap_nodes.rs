@@ -17,6 +17,7 @@ use rustix::thread::UnshareFlags;
 
 use super::nodes::{CAST, Identity, Nodes, PATIENCE, Role, Stage, is_arp_request};
 use super::ping;
+use crate::daemon::Tap;
 use crate::daemon::control::mailbox::Mailbox;
 use crate::daemon::event_loop::EventLoop;
 use crate::daemon::process::systemd::Supervisor;
@@ -83,12 +84,13 @@ impl Node {
         let settings = Settings { address, ..Settings::default() };
         let mailbox = Mailbox::create()?;
         let runtime = Runtime::open(fabric, settings.port_options(), settings.link_config())?;
-        let mut driver = EventLoop::open(&settings, runtime, mailbox, Supervisor::default())?;
+        let tap = Tap::create(&settings, runtime.mac(), runtime.mtu(), None, None, None)?;
+        let interface = tap.interface();
+        let mut driver = EventLoop::new(&settings, tap, runtime, mailbox, Supervisor::default());
         driver.wait_for_joins()?;
 
         let identity = Identity::of(driver.runtime())?;
-        let interface = driver.interface();
-        let thread = thread::Builder::new().spawn(move || driver.run().map(|()| driver))?;
+        let thread = thread::Builder::new().spawn(move || driver.run().map(|_| driver))?;
         let node = Self { mailbox, thread: Some(thread), stopped: None };
         // Until the kernel has seen the carrier, it would drop the ARP request that the story shows.
         let deadline = Instant::now() + PATIENCE;

@@ -1,6 +1,7 @@
 //! The checks, their outcomes, and how they print.
 
 use std::fmt::{self, Display};
+use std::net::IpAddr;
 
 use serde::Serialize;
 
@@ -21,10 +22,20 @@ pub enum Check {
     DmaProbe,
     Pkey,
     BroadcastGroup,
+    Vlans,
+    Spares,
+    KernelDriver,
+    Settings,
+    Driver,
+    PeerAnswer,
+    PeerPartition,
+    DuplicateAddress,
+    PeerPath,
+    PeerMtu,
 }
 
 /// In the order of [`Check`].
-const TITLES: [(Check, &str); 11] = [
+const TITLES: [(Check, &str); 21] = [
     (Check::Tun, "TUN device"),
     (Check::Device, "device"),
     (Check::Permissions, "permissions"),
@@ -36,7 +47,19 @@ const TITLES: [(Check, &str); 11] = [
     (Check::DmaProbe, "DMA probe"),
     (Check::Pkey, "P_Key"),
     (Check::BroadcastGroup, "broadcast group"),
+    (Check::Vlans, "VLANs"),
+    (Check::Spares, "spare ports"),
+    (Check::KernelDriver, "kernel's driver"),
+    (Check::Settings, "settings"),
+    (Check::Driver, "running driver"),
+    (Check::PeerAnswer, "peer's answer"),
+    (Check::PeerPartition, "peer's partition"),
+    (Check::DuplicateAddress, "unique addresses"),
+    (Check::PeerPath, "path to the peer"),
+    (Check::PeerMtu, "peer's MTU"),
 ];
+/// The checks after this one apply only to some hosts, and are left out on the others.
+const LAST_FOR_ALL: Check = Check::BroadcastGroup;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -58,15 +81,20 @@ struct Finding {
 /// A later finding replaces an earlier one. A check without any counts as skipped.
 pub struct Findings {
     checks: [Finding; TITLES.len()],
-    /// What to run if all is well.
-    command: String,
+    conclusion: Conclusion,
+}
+
+/// What follows if all is well.
+pub enum Conclusion {
+    Run(String),
+    Reaches(IpAddr),
 }
 
 impl Findings {
-    pub fn new(command: String) -> Self {
+    pub fn new(conclusion: Conclusion) -> Self {
         let (status, detail) = (Verdict::Skipped, "depends on a check that failed");
         let skipped = |(name, _)| Finding { name, status, detail: detail.into(), remedy: None };
-        Self { checks: TITLES.map(skipped), command }
+        Self { checks: TITLES.map(skipped), conclusion }
     }
 
     pub fn pass(&mut self, check: Check, detail: impl Display) {
@@ -86,6 +114,10 @@ impl Findings {
         self.checks[name as usize] = Finding { name, status, detail, remedy };
     }
 
+    pub fn has_passed(&self, check: Check) -> bool {
+        self.checks[check as usize].status == Verdict::Ok
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.count(Verdict::Failed) == 0
     }
@@ -94,14 +126,26 @@ impl Findings {
         self.checks.iter().filter(|finding| finding.status == status).count()
     }
 
+    fn shown(&self) -> impl Iterator<Item = &Finding> {
+        let applies =
+            |it: &&Finding| it.name as u8 <= LAST_FOR_ALL as u8 || it.status != Verdict::Skipped;
+        self.checks.iter().filter(applies)
+    }
+
     pub fn to_json(&self) -> String {
-        format!("{:#}\n", serde_json::json!({ "ok": self.is_healthy(), "checks": self.checks }))
+        let (ok, checks) = (self.is_healthy(), self.shown().collect::<Vec<_>>());
+        let command = match &self.conclusion {
+            Conclusion::Run(command) if ok => Some(command),
+            _ => None,
+        };
+        format!("{:#}\n", serde_json::json!({ "ok": ok, "checks": checks, "command": command }))
     }
 }
 
 impl Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for ((_, title), finding) in TITLES.iter().zip(&self.checks) {
+        for finding in self.shown() {
+            let (_, title) = TITLES[finding.name as usize];
             let status = match finding.status {
                 Verdict::Ok => "ok",
                 Verdict::Warning => "warning",
@@ -113,10 +157,11 @@ impl Display for Findings {
                 writeln!(f, "{:<25} remedy: {}", "", printable(remedy))?;
             }
         }
-        match self.count(Verdict::Failed) {
-            0 => writeln!(f, "\nReady for `{}`.", printable(&self.command)),
-            1 => writeln!(f, "\nOne check failed."),
-            failed => writeln!(f, "\n{failed} checks failed."),
+        match (self.count(Verdict::Failed), &self.conclusion) {
+            (0, Conclusion::Run(command)) => writeln!(f, "\nReady for `{}`.", printable(command)),
+            (0, Conclusion::Reaches(peer)) => writeln!(f, "\nThe link reaches {peer}."),
+            (1, _) => writeln!(f, "\nOne check failed."),
+            (failed, _) => writeln!(f, "\n{failed} checks failed."),
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::ErrorKind;
 
-use rustix::net::{self, AddressFamily, SocketType, netdevice};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -36,15 +35,6 @@ pub fn check_tun(findings: &mut Findings) {
             findings.fail(Check::Tun, format_args!("cannot open {TUN}: {error}"), &remedy);
         }
     }
-}
-
-/// Another name for the interface, if the default one is taken, as by the kernel's own driver.
-pub fn free_name() -> Option<String> {
-    let socket = net::socket(AddressFamily::INET, SocketType::DGRAM, None).ok()?;
-    let is_taken = |name: &str| netdevice::name_to_index(&socket, name).is_ok();
-    // Not ib1, which the kernel may yet want for another port.
-    let mut others = (0..u16::MAX).map(|number| format!("eib{number}"));
-    is_taken("ib0").then(|| others.find(|name| !is_taken(name)))?
 }
 
 pub fn locked_memory_limit() -> String {

@@ -2,15 +2,19 @@
 
 mod findings;
 mod host;
+mod peer;
+mod setup;
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use ipoib_netstack::adapter::{Adapter, PortInfo, PortState};
 use ipoib_netstack::report::Probe;
 use ipoib_netstack::{Config, DownReason, Error, ErrorKind, Link, LinkState};
 
-use self::findings::{Check, Findings};
-use crate::memory::PoolMemory;
+use self::findings::{Check, Conclusion, Findings};
+use self::peer::Driver;
+pub use self::setup::{Patient, quote};
 use crate::port::{DeviceName, Port, PortOptions};
 use crate::runtime::Runtime;
 
@@ -20,55 +24,131 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// A failure after which no more can be checked, and the check to blame for it.
 type Fatal = (Check, Error);
 
-pub fn examine(device: &DeviceName, options: PortOptions, config: Config) -> Findings {
-    let mut findings = Findings::new(up_command(device, &options, &config));
-    host::check_tun(&mut findings);
-    if let Err((check, error)) = bring_up(device, options, config, &mut findings) {
+pub fn examine(mut patient: Patient<'_>) -> Findings {
+    let is_running = patient.choose_name();
+    let command = || Conclusion::Run(patient.command(is_running));
+    let mut findings = Findings::new(patient.peer.map_or_else(command, Conclusion::Reaches));
+    let driver = patient.peer.and_then(|peer| Driver::find(&patient, peer));
+    match &driver {
+        Some(driver) => {
+            findings.pass(Check::Tun, format_args!("the driver of {} has it open", driver.name));
+            driver.lend_settings(&mut patient.settings);
+        }
+        None => host::check_tun(&mut findings),
+    }
+    patient.check(is_running, &mut findings);
+    let (devices, mut options) = (patient.settings.devices(), patient.settings.port_options());
+    if is_running {
+        // The driver has its pools in that memory, and on a software fabric it has that GUID.
+        options = PortOptions { guid: None, pool_memory: options.pool_memory.beside_others() };
+    }
+    if let Err((check, error)) = bring_up(&patient, &devices[0], options.clone(), &mut findings) {
         findings.fail(check, error.cause(), error.remedy());
+    }
+    match patient.peer {
+        Some(peer) if findings.has_passed(Check::BroadcastGroup) => {
+            if let Err(error) =
+                peer::examine(peer, &patient.settings, driver.as_ref(), &mut findings)
+            {
+                findings.fail(Check::PeerAnswer, error.cause(), error.remedy());
+            }
+        }
+        Some(_) => {}
+        None => {
+            check_spares(&devices[1..], &options, &patient.settings.link_config(), &mut findings)
+        }
     }
     findings
 }
 
-/// The command that starts what is examined here, under a name that is free.
-fn up_command(device: &DeviceName, options: &PortOptions, config: &Config) -> String {
-    let memory = &options.pool_memory;
-    let arguments = [
-        host::free_name(),
-        (*device != DeviceName::default()).then(|| format!("--device {device}")),
-        config.pkey.map(|pkey| format!("--pkey {pkey}")),
-        (*memory != PoolMemory::default())
-            .then(|| format!("--pool-memory '{}'", memory.to_string().replace('\'', r"'\''"))),
-    ];
-    arguments.into_iter().flatten().fold("ipoib up".into(), |line, word| line + " " + &word)
-}
-
 /// Opens the port, and brings a real link as far up as it goes.
 fn bring_up(
+    patient: &Patient<'_>,
     device: &DeviceName,
     options: PortOptions,
-    config: Config,
     findings: &mut Findings,
 ) -> Result<(), Fatal> {
-    let mut port = open(device, &options, findings)?;
-    check_state(&port.port().map_err(|error| (Check::PortState, error))?, findings);
+    let (mut port, config) = (open(device, &options, findings)?, patient.settings.link_config());
+    let info = port.port().map_err(|error| (Check::PortState, error))?;
+    check_state(&info, findings);
+    // Where netlink is closed to us, the check of the settings says so.
+    let _ = patient.check_kernel_driver(info.gid.guid(), findings);
     let mut runtime = Runtime::on_port(port, options.clone(), config).map_err(|error| {
         let is_limit = error.cause().contains("locked memory");
         (if is_limit { Check::LockedMemory } else { Check::PoolMemory }, error)
     })?;
     runtime.link().inspect(|link| describe_memory(link, &options, findings));
-    let has_settled = |runtime: &mut Runtime| {
-        while runtime.link_mut().and_then(|link| link.receive(|_| ())).is_some() {}
-        Ok(!matches!(runtime.state(), LinkState::Down(why) if why.is_transient()))
-    };
-    runtime.run_until([], PATIENCE, has_settled).map_err(|error| (Check::Device, error))?;
-    runtime.set_leaves_groups(!runtime.device().is_shared());
+    settle(&mut runtime).map_err(|error| (Check::Device, error))?;
     if let Some(link) = runtime.link() {
         check_state(link.port(), findings);
         check_link(link, findings);
+        check_vlans(link, findings);
     } else if let LinkState::Down(DownReason::Adapter(error)) = runtime.state() {
         return Err((Check::Device, error.clone()));
     }
     Ok(())
+}
+
+/// Runs the link until each partition is up, or has a reason not to be.
+fn settle(runtime: &mut Runtime) -> Result<(), Error> {
+    let has_settled = |runtime: &mut Runtime| {
+        while runtime.link_mut().and_then(|link| link.receive(|_| ())).is_some() {}
+        let mut partitions = runtime.link().into_iter().flat_map(Link::partitions);
+        Ok::<_, Error>(
+            !partitions.any(|it| matches!(it.state, LinkState::Down(why) if why.is_transient())),
+        )
+    };
+    runtime.run_until([], PATIENCE, has_settled)?;
+    runtime.set_leaves_groups(!runtime.device().is_shared());
+    Ok(())
+}
+
+/// The driver starts without them, so a fault is only a warning.
+fn check_spares(
+    spares: &[DeviceName],
+    options: &PortOptions,
+    config: &Config,
+    findings: &mut Findings,
+) {
+    for device in spares {
+        let state = Runtime::open(device, options.clone(), config.clone())
+            .and_then(|mut runtime| settle(&mut runtime).map(|()| runtime.state().clone()));
+        if !warn_unless_up(
+            Check::Spares,
+            device,
+            &state.unwrap_or_else(LinkState::Failed),
+            findings,
+        ) {
+            return;
+        }
+        findings.pass(Check::Spares, "each can carry the traffic");
+    }
+}
+
+fn check_vlans(link: &Link<Port>, findings: &mut Findings) {
+    for partition in link.partitions().filter(|_| link.state().is_up()) {
+        let Some(id) = partition.vlan else { continue };
+        if !warn_unless_up(Check::Vlans, format_args!("VLAN {id}"), partition.state, findings) {
+            return;
+        }
+        findings.pass(Check::Vlans, "each has joined its broadcast group");
+    }
+}
+
+/// Returns whether it is up.
+fn warn_unless_up(
+    check: Check,
+    what: impl Display,
+    state: &LinkState,
+    findings: &mut Findings,
+) -> bool {
+    let (cause, remedy) = match state {
+        LinkState::Down(why) => (why.cause().to_string(), why.remedy()),
+        LinkState::Failed(error) => (error.cause().into(), error.remedy()),
+        _ => return true,
+    };
+    findings.warn(check, format_args!("{what} is down: {cause}"), remedy);
+    false
 }
 
 fn open(
@@ -147,7 +227,9 @@ fn check_link(link: &Link<Port>, findings: &mut Findings) {
         None => {}
     }
     let Some(partition) = link.partitions().next() else { return };
-    let culprit = culprit(link.state(), link.probe().is_some());
+    // A VLAN can be up while the untagged partition is not.
+    let state = if link.state().is_up() { partition.state } else { link.state() };
+    let culprit = culprit(state, link.probe().is_some());
     if matches!(culprit, None | Some(Check::BroadcastGroup)) || link.sa_is_silent() {
         let membership = if partition.pkey.is_full_member() { "full" } else { "limited" };
         findings.pass(
@@ -161,7 +243,7 @@ fn check_link(link: &Link<Port>, findings: &mut Findings) {
         let proof = if answers { "and it answers" } else { "as the port has it; it was not asked" };
         findings.pass(Check::SubnetManager, format!("at LID {manager}, {proof}"));
     }
-    match (link.state(), culprit, partition.broadcast) {
+    match (state, culprit, partition.broadcast) {
         (LinkState::Failed(error), Some(check), _) => {
             findings.fail(check, error.cause(), error.remedy())
         }

@@ -12,10 +12,14 @@ use ipoib_netstack::{Error, ErrorKind};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, fstatfs, makedev, seek};
 use rustix::io::Errno;
 
-use super::access;
+use super::{access, part};
+use crate::os_error::CausedBy;
 
 /// Written at the start of a regular pool file, so that a later run knows that it may overwrite it.
 const MARK: &[u8] = b"ipoib buffer pool: scratch memory, safe to delete when no driver runs\n";
+
+/// Follows the mark in a file that a driver created, and that its last user removes.
+const TEMPORARY: u8 = b'T';
 
 const SUITABLE: &str = "name a file on hugetlbfs or in /dev/shm, or a device that can be mapped";
 
@@ -24,20 +28,33 @@ const SUITABLE: &str = "name a file on hugetlbfs or in /dev/shm, or a device tha
 pub(super) struct PoolFile {
     file: File,
     path: PathBuf,
+    /// Where the mapping begins in the file. Nothing before that is read or written.
+    base: u64,
+    /// Where our part begins and ends, in the mapping.
+    start: usize,
     len: usize,
     is_device: bool,
     is_temporary: bool,
 }
 
 impl PoolFile {
-    pub(super) fn open(path: &Path, pool_bytes: usize) -> Result<Self, Error> {
+    /// Unless `is_beside`, a file that is in use is refused.
+    pub(super) fn open(
+        path: &Path,
+        base: u64,
+        pool_bytes: usize,
+        is_beside: bool,
+    ) -> Result<Self, Error> {
         if let Some(kind) = fs::metadata(path).ok().as_ref().and_then(unsuitable_kind) {
             let cause = format!("pool file {} is {kind}", path.display());
             return Err(Error::new(ErrorKind::InvalidInput, cause, SUITABLE));
         }
         let (path, is_descriptor) = &access::resolve(path)?;
         let (file, created) = open_or_create(path, *is_descriptor)?;
-        file.try_lock().map_err(|error| match error {
+        let alone = file.try_lock();
+        let is_temporary = created || alone.is_err() && is_marked_temporary(&file, base);
+        let allowed = if is_beside { Ok(()) } else { alone };
+        allowed.and_then(|()| file.try_lock_shared()).map_err(|error| match error {
             TryLockError::Error(error) => failure("lock", path, &error),
             TryLockError::WouldBlock => Error::new(
                 ErrorKind::Memory,
@@ -45,10 +62,21 @@ impl PoolFile {
                 "give each driver a file of its own",
             ),
         })?;
-        let mut pool =
-            Self { file, path: path.into(), len: 0, is_device: false, is_temporary: created };
+        let mut pool = Self {
+            file,
+            path: path.into(),
+            base,
+            start: 0,
+            len: 0,
+            is_device: false,
+            is_temporary,
+        };
         pool.prepare(pool_bytes)?;
         Ok(pool)
+    }
+
+    pub(super) fn base(&self) -> u64 {
+        self.base
     }
 
     /// How much to map.
@@ -56,9 +84,15 @@ impl PoolFile {
         self.len
     }
 
+    /// Where the pools begin.
+    pub(super) fn start(&self) -> usize {
+        self.start
+    }
+
     /// What to write on a page of its own before the pools. Device memory gets nothing.
-    pub(super) fn mark(&self) -> &'static [u8] {
-        if self.is_device { &[] } else { MARK }
+    pub(super) fn mark(&self) -> Vec<u8> {
+        let fate = if self.is_temporary { TEMPORARY } else { 0 };
+        if self.is_device { Vec::new() } else { [MARK, &[fate]].concat() }
     }
 
     pub(super) fn cannot_map(&self, error: &io::Error) -> Error {
@@ -71,7 +105,7 @@ impl PoolFile {
         };
         let path = self.path.display();
         let cause = format!("cannot map {} bytes of pool file {path}: {error}", self.len);
-        Error::new(ErrorKind::Memory, cause, remedy)
+        Error::new(ErrorKind::Memory, cause, remedy).caused_by(error)
     }
 
     fn prepare(&mut self, pool_bytes: usize) -> Result<(), Error> {
@@ -83,7 +117,12 @@ impl PoolFile {
 
         // A PCI BAR is a regular file in sysfs.
         self.is_device = !metadata.is_file() || is_on(libc::SYSFS_MAGIC);
-        self.len = whole_pages(self.mark().len()) + whole_pages(pool_bytes);
+        let unlocked = |error| failure("lock", &self.path, &error);
+        let base = usize::try_from(self.base).map_err(io::Error::other).map_err(unlocked)?;
+        let first = base + whole_pages(self.mark().len());
+        self.start =
+            part::claim(&self.file, first, whole_pages(pool_bytes)).map_err(unlocked)? - base;
+        self.len = self.start + whole_pages(pool_bytes);
         if self.is_device {
             access::check_device(&self.path, &metadata)?;
             return if metadata.is_file() { self.require_size(size) } else { Ok(()) };
@@ -92,8 +131,8 @@ impl PoolFile {
         if is_on(libc::HUGETLBFS_MAGIC) {
             self.len = self.len.next_multiple_of(filesystem.f_bsize as usize);
         }
-        if size > 0 && !has_mark(&self.file) {
-            if !is_all_zeros(&self.file).map_err(unreadable)? {
+        if size > 0 && !has_mark(&self.file, self.base) {
+            if !is_all_zeros(&self.file, self.base).map_err(unreadable)? {
                 return Err(Error::new(
                     ErrorKind::InvalidInput,
                     format!(
@@ -118,28 +157,32 @@ impl PoolFile {
 
     /// Puts a private file in its place. A change of mode would not stop those who have it open.
     fn replace(&mut self, old: &Metadata) -> io::Result<()> {
+        if self.base > 0 && old.len() > 0 {
+            return Err(io::Error::other("what lies before the offset would be lost"));
+        }
         let new = tempfile::NamedTempFile::new_in(access::directory_of(&self.path))?;
         if access::is_shared(&new.as_file().metadata()?) {
             return Err(io::Error::other("its file system has no private files"));
         }
         new.as_file().set_len(old.len())?;
         fchown(&new, Some(old.uid()), None)?;
-        new.as_file().try_lock()?;
+        new.as_file().try_lock_shared()?;
+        part::claim(new.as_file(), self.base as usize + self.start, self.len - self.start)?;
         self.file = new.persist(&self.path)?;
         log::info!("replaced pool file {}, which others could open", self.path.display());
         Ok(())
     }
 
     fn require_size(&self, size: u64) -> Result<(), Error> {
-        if size >= self.len as u64 {
+        let end = self.base + self.len as u64;
+        if size >= end {
             return Ok(());
         }
         Err(Error::new(
             ErrorKind::Memory,
             format!(
-                "pool file {} has a size of {size} bytes, and the pools need {}",
+                "pool file {} has a size of {size} bytes, and the pools need {end}",
                 self.path.display(),
-                self.len
             ),
             "name a larger file, or a new or empty one",
         ))
@@ -148,8 +191,8 @@ impl PoolFile {
     /// A sparse file on a full file system would raise SIGBUS at some later packet.
     fn allocate(&self, size: u64) -> Result<(), Error> {
         let len = self.len as u64;
-        match fallocate(&self.file, FallocateFlags::empty(), 0, len) {
-            Err(Errno::OPNOTSUPP) => self.file.set_len(len.max(size)),
+        match fallocate(&self.file, FallocateFlags::empty(), self.base, len) {
+            Err(Errno::OPNOTSUPP) => self.file.set_len(size.max(self.base + len)),
             result => result.map_err(io::Error::from),
         }
         .map_err(|error| {
@@ -161,6 +204,7 @@ impl PoolFile {
                 ),
                 "make room on its file system; on hugetlbfs, raise vm.nr_hugepages",
             )
+            .with_source(error)
         })
     }
 }
@@ -179,13 +223,15 @@ impl Drop for PoolFile {
     fn drop(&mut self) {
         let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
         if self.is_temporary
+            && self.file.try_lock().is_ok()
             && let (Ok(ours), Ok(named)) = (self.file.metadata(), fs::symlink_metadata(&self.path))
             && identity(ours) == identity(named)
         {
             // If it stays, its mark lets the next driver use it.
             let _ = fs::remove_file(&self.path);
         }
-        // A child between fork and exec would otherwise keep the lock.
+        // A child between fork and exec would otherwise keep the locks.
+        part::release(&self.file);
         let _ = self.file.unlock();
     }
 }
@@ -221,14 +267,20 @@ fn open_or_create(path: &Path, follows_link: bool) -> Result<(File, bool), Error
     .map_err(|error| failure("open", path, &error))
 }
 
-fn has_mark(file: &File) -> bool {
+fn has_mark(file: &File, base: u64) -> bool {
     let mut start = [0; MARK.len()];
-    file.read_exact_at(&mut start, 0).is_ok() && start == MARK
+    file.read_exact_at(&mut start, base).is_ok() && start == MARK
 }
 
-fn is_all_zeros(file: &File) -> io::Result<bool> {
+fn is_marked_temporary(file: &File, base: u64) -> bool {
+    let mut fate = [0];
+    has_mark(file, base)
+        && file.read_exact_at(&mut fate, base + MARK.len() as u64).is_ok()
+        && fate == [TEMPORARY]
+}
+
+fn is_all_zeros(file: &File, mut offset: u64) -> io::Result<bool> {
     let mut chunk = vec![0; 1 << 16];
-    let mut offset = 0;
     loop {
         offset = match seek(file, SeekFrom::Data(offset)) {
             Ok(next_data) => next_data,
@@ -252,4 +304,5 @@ fn failure(action: &str, path: &Path, error: &io::Error) -> Error {
         _ => (ErrorKind::Memory, SUITABLE),
     };
     Error::new(kind, format!("cannot {action} pool file {}: {error}", path.display()), remedy)
+        .caused_by(error)
 }

@@ -13,40 +13,41 @@ use super::nodes::stand_in_for;
 use super::offline_link::OfflineLink;
 use super::output::Output;
 use super::recent::{Recent, is_full, recent};
-use super::tables::ADDRESSES;
-use crate::capture::frame::Bare;
+use crate::capture::frame::{Bare, Frame};
 use crate::capture::{Record, Skip, u16_at};
 
-pub(super) struct FromEthernet {
-    offline: OfflineLink,
+/// Makes whole frames of records.
+pub(super) struct Framer {
     /// The MACs learnt from records that have no Ethernet header, to make headers for later ones.
     neighbours: Recent<IpAddr, MacAddress>,
     /// Room to put a header before such a record.
     scratch: Vec<u8>,
 }
 
-impl FromEthernet {
-    pub fn new(offline: OfflineLink) -> Self {
-        Self { offline, neighbours: recent(), scratch: Vec::new() }
+impl Framer {
+    pub fn new() -> Self {
+        Self { neighbours: recent(), scratch: Vec::new() }
     }
 
-    pub fn full_tables(&self) -> impl Iterator<Item = &'static str> {
-        self.offline.full_tables().chain(is_full(&self.neighbours).then_some(ADDRESSES.name))
+    pub fn is_full(&self) -> bool {
+        is_full(&self.neighbours)
     }
 
     #[inline]
-    pub fn frame(&mut self, record: &Record, frame: &[u8], out: &mut Output) -> Result<(), Skip> {
-        // Linux's loopback interface has no addresses.
-        if let Some((addresses, rest)) = frame.split_first_chunk::<12>()
-            && *addresses == [0; 12]
-        {
-            let bare = Bare::new(EtherType(u16_at(rest, 0)?), &rest[2..]);
-            return self.bare(record, bare, out);
-        }
-        send(&mut self.offline, record, frame, out)
+    pub fn complete<'a>(&'a mut self, record: &Record, frame: Frame<'a>) -> Result<&'a [u8], Skip> {
+        let frame = match frame {
+            // Linux's loopback interface has no addresses.
+            Frame::Ethernet(frame) if frame.starts_with(&[0; 12]) => {
+                self.add_header(Bare::new(EtherType(u16_at(frame, 12)?), &frame[14..]))?
+            }
+            Frame::Ethernet(frame) => frame,
+            Frame::BareEthernet(bare) => self.add_header(bare)?,
+            _ => return Err(Skip::OtherDirection),
+        };
+        if record.is_cut && states_no_length(frame) { Err(Skip::TRUNCATED) } else { Ok(frame) }
     }
 
-    pub fn bare(&mut self, record: &Record, bare: Bare, out: &mut Output) -> Result<(), Skip> {
+    fn add_header(&mut self, bare: Bare) -> Result<&[u8], Skip> {
         let mut inner = bare;
         if bare.ether_type == EtherType::VLAN_TAGGED_FRAME {
             (inner.ether_type, inner.packet) =
@@ -57,7 +58,7 @@ impl FromEthernet {
         self.scratch.extend_from_slice([destination.octets(), source.octets()].as_flattened());
         self.scratch.extend_from_slice(&bare.ether_type.0.to_be_bytes());
         self.scratch.extend_from_slice(bare.packet);
-        send(&mut self.offline, record, &self.scratch, out)
+        Ok(&self.scratch)
     }
 
     /// The destination and source MACs for a packet that was recorded without them.
@@ -79,15 +80,7 @@ impl FromEthernet {
 }
 
 #[inline]
-fn send(
-    offline: &mut OfflineLink,
-    record: &Record,
-    frame: &[u8],
-    out: &mut Output,
-) -> Result<(), Skip> {
-    if record.is_cut && states_no_length(frame) {
-        return Err(Skip::TRUNCATED);
-    }
+pub(super) fn send(offline: &mut OfflineLink, frame: &[u8], out: &mut Output) -> Result<(), Skip> {
     let (written_before, mut next_piece) = (out.summary.written, 0);
     loop {
         let result = offline.link.send_offloaded(frame, &Offload::default(), &mut next_piece);

@@ -102,7 +102,7 @@ impl FromInfiniband {
             arp.target = self.nodes.name_of(arp.target);
             arp.emit(packet);
         } else {
-            nd::readdress(packet, |address| self.nodes.name_of(address))?;
+            nd::readdress(packet, |_, address| Some(self.nodes.name_of(address)))?;
         }
         Ok(())
     }

@@ -30,7 +30,7 @@ pub(super) struct Output<'a> {
     /// Takes the packets. Without one, they are kept in `sent` and `delivered`.
     file: Option<File<'a>>,
     sent: Vec<Sent>,
-    delivered: Vec<Delivered>,
+    pub delivered: Vec<Delivered>,
 }
 
 impl<'a> Output<'a> {
@@ -105,4 +105,5 @@ pub fn unwritable(error: io::Error) -> Error {
         _ => "check that there is room for it",
     };
     Error::new(ErrorKind::Other, format!("cannot write the output: {error}"), remedy)
+        .with_source(error)
 }

@@ -39,6 +39,7 @@ counters! {
     peers_refused "Connections from another user, of another version, or over the limit.",
     peers_delayed "Attempts to take a new port that failed for want of descriptors or memory.",
     peers_corrupt "Connections closed because the other process damaged its ring.",
+    left_to_other_users "Unicast for no queue pair here, while the port had another user.",
     injected_errors "Work requests failed on purpose.",
     flushed "Sends flushed from a stopped queue.",
     tx_packets "Packets sent.",

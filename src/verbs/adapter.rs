@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::{mem, slice, sync::Arc};
+use std::{mem, sync::Arc};
 
 use ipoib_netstack::adapter::{
     Adapter, AddressHandle, Completion, Event, MAD_LEN, Management, Path, PortInfo, QueueConfig,
@@ -94,6 +94,11 @@ impl VerbsPort {
     /// The adapter's name and the port's number.
     pub(crate) fn location(&self) -> (&str, u8) {
         (&self.name, self.number)
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn memory(&self) -> Option<Arc<crate::memory::Mapping>> {
+        Some(self.queues.as_ref()?.shared.mapping.clone())
     }
 
     fn watch(&self, fd: BorrowedFd<'_>, source: u64) -> Result<(), Error> {
@@ -264,10 +269,11 @@ unsafe impl Adapter for VerbsPort {
     unsafe fn post_send_inline(&mut self, request: &SendRequest) -> bool {
         let Some(queues) = &mut self.queues else { return false };
         let max_inline = queues.pair(request.queue).map_or(0, |pair| pair.config().max_inline);
-        // SAFETY: the caller's promise is passed on. It also makes the buffer readable by the CPU,
-        // at an address that is the adapter's too.
+        let mut request = *request;
+        request.buffer.address = queues.shared.for_the_cpu(request.buffer.address);
+        // SAFETY: the caller's promise is passed on. It also makes the buffer readable by the CPU.
         (1..=max_inline).contains(&request.buffer.len)
-            && unsafe { queues.post_sends(slice::from_ref(request), true, &mut self.events) } == 1
+            && unsafe { queues.post_sends(&[request], true, &mut self.events) } == 1
     }
 
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize {

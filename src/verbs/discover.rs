@@ -1,10 +1,11 @@
 //! Lists the adapters, chooses a port, and finds its device nodes.
 
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::{fs, io, ops::RangeInclusive};
 
-use ipoib_netstack::Rate;
 use ipoib_netstack::adapter::PortState;
+use ipoib_netstack::{Gid, Guid, Rate};
 
 use super::device::{Device, PortAttributes};
 use super::errors;
@@ -24,6 +25,60 @@ fn usable_devices() -> Vec<String> {
 fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok())
+}
+
+pub(crate) fn has_adapter(name: &str) -> bool {
+    entries(SYSFS).any(|present| present == name)
+}
+
+pub(crate) fn first_infiniband_port(adapter: &str) -> Option<u8> {
+    let mut ports = port_guids(Path::new(SYSFS)).into_iter();
+    ports.find_map(|(name, number, _)| (name == adapter).then_some(number))
+}
+
+#[cfg(feature = "cli")]
+pub(crate) fn has_several_ports(adapter: &str) -> bool {
+    port_guids(Path::new(SYSFS)).iter().filter(|(name, ..)| name == adapter).count() > 1
+}
+
+/// The adapter, the number and the GUID of each InfiniBand port under `sysfs`.
+fn port_guids(sysfs: &Path) -> Vec<(String, u8, Guid)> {
+    let read = |name: &str, number: &str| {
+        let port = sysfs.join(name).join("ports").join(number);
+        says(port.join("link_layer"), "InfiniBand").then_some(())?;
+        let gid: Ipv6Addr = fs::read_to_string(port.join("gids/0")).ok()?.trim().parse().ok()?;
+        Some((name.to_owned(), number.parse().ok()?, Gid::new(gid.octets()).guid()))
+    };
+    let of_adapter = |name: String| {
+        entries(sysfs.join(&name).join("ports")).filter_map(move |number| read(&name, &number))
+    };
+    let mut ports: Vec<_> = entries(sysfs).flat_map(of_adapter).collect();
+    ports.sort();
+    ports
+}
+
+/// The port that has this GUID, or else the adapter that has it as a whole.
+pub(crate) fn find_guid(guid: Guid) -> Result<(String, Option<u8>), Error> {
+    find_guid_in(Path::new(SYSFS), guid)
+}
+
+fn find_guid_in(sysfs: &Path, guid: Guid) -> Result<(String, Option<u8>), Error> {
+    let ports = port_guids(sysfs);
+    if let Some((name, number, _)) = ports.iter().find(|&&(.., found)| found == guid) {
+        return Ok((name.clone(), Some(*number)));
+    }
+    let has_it = |name: &String| {
+        let text = fs::read_to_string(sysfs.join(name).join("node_guid"));
+        text.is_ok_and(|text| text.parse() == Ok(guid))
+    };
+    entries(sysfs).find(has_it).map(|name| (name, None)).ok_or_else(|| {
+        let known = ports.iter().map(|(name, number, guid)| format!("{guid} ({name}:{number})"));
+        let remedy = match ports.is_empty() {
+            true => "this host has none: load the adapter's driver",
+            false => &format!("choose one of {}", known.collect::<Vec<_>>().join(", ")),
+        };
+        not_found(&format!("there is no InfiniBand port with the GUID {guid}"), remedy)
+    })
 }
 
 /// One line for each port of each adapter.
@@ -152,7 +207,7 @@ pub(super) fn first_active() -> Result<(String, Device, u8), Error> {
 pub(super) fn named(name: &str, port: Option<u8>) -> Result<(Device, u8), Error> {
     let names = usable_devices();
     if !names.iter().any(|usable| usable == name) {
-        if entries(SYSFS).any(|present| present == name) {
+        if has_adapter(name) {
             return Err(hidden_from_libibverbs(name));
         }
         let remedy = match names.is_empty() {
@@ -188,6 +243,28 @@ pub(super) fn named(name: &str, port: Option<u8>) -> Result<(Device, u8), Error>
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_guid_finds_its_port_or_else_its_adapter() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("mlx4_0/node_guid", "0002:c903:000b:6520\n"),
+            ("mlx4_0/ports/1/link_layer", "Ethernet\n"),
+            ("mlx4_0/ports/1/gids/0", "fe80:0000:0000:0000:0002:c903:000b:6521\n"),
+            ("mlx4_0/ports/2/link_layer", "InfiniBand\n"),
+            ("mlx4_0/ports/2/gids/0", "fec0:0000:0000:0001:0002:c903:000b:6522\n"),
+        ] {
+            let path = sysfs.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let find = |last: u64| find_guid_in(sysfs.path(), Guid::new(0x0002_c903_000b_6500 | last));
+        assert_eq!(find(0x22), Ok(("mlx4_0".into(), Some(2))));
+        assert_eq!(find(0x20), Ok(("mlx4_0".into(), None)));
+        let error = find(0x21).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::NotFound);
+        assert!(error.remedy().contains("0x0002c903000b6522 (mlx4_0:2)"), "{error}");
+    }
 
     #[test]
     fn sysfs_gives_the_rates_of_xdr_ports() {

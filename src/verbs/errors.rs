@@ -6,7 +6,8 @@ use ipoib_netstack::adapter::QueueConfig;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::{Error, ErrorKind, PoolMemory};
+use crate::os_error::CausedBy;
+use crate::{Error, ErrorKind, Fault, PoolMemory};
 
 /// Locked memory to allow for besides the pools: most adapters lock their queues too.
 const QUEUE_ALLOWANCE: usize = 1 << 20;
@@ -34,7 +35,7 @@ pub(super) fn failure(action: &str, error: &io::Error) -> Error {
         }
         _ => (ErrorKind::Other, "the adapter's driver may give the reason in `dmesg`"),
     };
-    Error::new(kind, format!("cannot {action}: {error}"), remedy)
+    Error::new(kind, format!("cannot {action}: {error}"), remedy).caused_by(error)
 }
 
 /// A device node could not be opened.
@@ -58,7 +59,7 @@ pub(super) fn node(path: &Path, error: &io::Error) -> Error {
         }
         _ => return failure(&action, error),
     };
-    Error::new(kind, format!("cannot {action}: {error}"), remedy)
+    Error::new(kind, format!("cannot {action}: {error}"), remedy).caused_by(error)
 }
 
 /// The MAC and the DHCP identity derive from the GUID, so all such ports would share theirs.
@@ -92,7 +93,7 @@ pub(super) fn registration(memory: &PoolMemory, len: usize, error: &io::Error) -
         && let Some(limit) = getrlimit(Resource::Memlock).current
         && limit < (len + QUEUE_ALLOWANCE) as u64
     {
-        return locked_memory(len, limit);
+        return locked_memory(len, limit).caused_by(error);
     }
     let remedy = match (errno, memory) {
         _ if means_gone(error) => return failure("register the pools", error),
@@ -108,7 +109,22 @@ pub(super) fn registration(memory: &PoolMemory, len: usize, error: &io::Error) -
         }
     };
     let cause = format!("the memory cannot be registered ({len} bytes of {memory}): {error}");
-    Error::new(ErrorKind::Memory, cause, remedy)
+    Error::new(ErrorKind::Memory, cause, remedy).caused_by(error)
+}
+
+pub(super) fn dmabuf_registration(error: &io::Error) -> Error {
+    let (why, remedy) = match Errno::from_io_error(error) {
+        _ if means_gone(error) => return failure("register the pools", error),
+        Some(Errno::OPNOTSUPP | Errno::PROTONOSUPPORT) => (
+            "this adapter's provider or driver has no ibv_reg_dmabuf_mr".into(),
+            "use an adapter that has it, such as mlx5 on Linux 5.12 or later, or other pool memory",
+        ),
+        _ => {
+            (error.to_string(), "check in `dmesg` that the adapter can reach the exporter's memory")
+        }
+    };
+    Error::new(ErrorKind::Memory, format!("the dma-buf cannot be registered: {why}"), remedy)
+        .caused_by(error)
 }
 
 fn locked_memory(needed: usize, limit: u64) -> Error {
@@ -135,6 +151,7 @@ pub(super) fn incoherent(found: fmt::Arguments<'_>) -> Error {
         format!("DMA is not cache-coherent: polling the completion queue gave {found}"),
         "check that DMA on this bus is cache-coherent, and see `dmesg`",
     )
+    .with_fault(Fault::NotCoherent)
 }
 
 #[cfg(test)]

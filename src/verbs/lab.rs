@@ -16,7 +16,8 @@ use crate::PoolMemory;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What the suite checks that RoCE does not have: LIDs, and a subnet administrator.
-const NOT_ON_ROCE: [&str; 3] = [
+const NOT_ON_ROCE: [&str; 4] = [
+    "a link's DMA probe passes",
     "the port is active, with addresses and a P_Key",
     "the subnet administrator gives paths",
     "multicast loops back while attached",

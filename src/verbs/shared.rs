@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, ptr, ptr::NonNull, sync::Arc};
 
 use ibverbs_sys as ffi;
@@ -13,20 +13,23 @@ use super::errors;
 use crate::memory::Mapping;
 use crate::{Error, PoolMemory};
 
+/// Where the adapter finds a dma-buf's first byte. It is ours to choose, and no CPU has it.
+const DMABUF_ADDRESS: u64 = 1 << 60;
+
 /// The fields are in the order in which they must be dropped.
 pub(super) struct Shared {
     receive_queue: Option<Owned<ffi::ibv_srq>>,
     completion_queue: Owned<ffi::ibv_cq>,
     channel: Owned<ffi::ibv_comp_channel>,
     _registrations: [Owned<ffi::ibv_mr>; 2],
-    _mapping: Mapping,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "it keeps the regions valid"))]
+    pub(super) mapping: Arc<Mapping>,
     pub(super) device: Arc<Device>,
     /// How many receives may be posted at once.
     pub(super) receive_depth: u32,
+    /// The send pool's address for the CPU, less its address for the adapter.
+    send_bias: u64,
 }
-
-// SAFETY: only the mapping is not `Sync`, and it is not touched before it is dropped.
-unsafe impl Sync for Shared {}
 
 impl Shared {
     /// Takes each pool's bytes and most outstanding requests, for sends and then for receives.
@@ -39,13 +42,16 @@ impl Shared {
         let len = Mapping::len_for(send_bytes, receive_bytes);
         let mapping = Mapping::new(memory, len)?;
         let [send_pool, receive_pool] = mapping.split(send_bytes, receive_bytes);
-        let unregistered = |error| errors::registration(memory, len, &error);
+        let unregistered = |error| match mapping.dmabuf(send_pool) {
+            Some(_) => errors::dmabuf_registration(&error),
+            None => errors::registration(memory, len, &error),
+        };
         let read_only = ffi::ibv_access_flags(0);
         let writable = ffi::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         let (send_registration, send) =
-            register(&device, send_pool, read_only).map_err(unregistered)?;
+            register(&device, &mapping, send_pool, read_only).map_err(unregistered)?;
         let (receive_registration, receive) =
-            register(&device, receive_pool, writable).map_err(unregistered)?;
+            register(&device, &mapping, receive_pool, writable).map_err(unregistered)?;
 
         let channel = create_channel(&device)
             .map_err(|error| errors::failure("create a completion channel", &error))?;
@@ -64,11 +70,17 @@ impl Shared {
             completion_queue,
             channel,
             _registrations: [send_registration, receive_registration],
-            _mapping: mapping,
+            mapping: mapping.into(),
             device,
             receive_depth,
+            send_bias: (send_pool.addr().get() as u64).wrapping_sub(send.address.get()),
         };
         Ok((shared, Regions::new(send, receive)))
+    }
+
+    /// What an inline send names in place of a device address, since the CPU makes that copy.
+    pub(super) fn for_the_cpu(&self, address: DeviceAddress) -> DeviceAddress {
+        DeviceAddress::new(address.get().wrapping_add(self.send_bias))
     }
 
     pub(super) fn completion_queue(&self) -> *mut ffi::ibv_cq {
@@ -114,18 +126,29 @@ impl Shared {
 
 fn register(
     device: &Device,
+    mapping: &Mapping,
     pool: NonNull<[u8]>,
     access: ffi::ibv_access_flags,
 ) -> io::Result<(Owned<ffi::ibv_mr>, Region)> {
+    let (domain, access, dmabuf) = (device.domain(), access.0 as c_int, mapping.dmabuf(pool));
+    // `ibv_reg_mr` makes the adapter's address for the region equal to the CPU's.
+    let address = dmabuf.map_or(pool.addr().get() as u64, |(_, offset)| DMABUF_ADDRESS + offset);
     // SAFETY: the domain is live, and the caller drops the registration before the pool's mapping.
     let (registration, lkey) = unsafe {
-        let raw =
-            ffi::ibv_reg_mr(device.domain(), pool.as_ptr().cast(), pool.len(), access.0 as c_int);
+        let raw = match dmabuf {
+            Some((buffer, offset)) => ffi::ibv_reg_dmabuf_mr(
+                domain,
+                offset,
+                pool.len(),
+                address,
+                buffer.as_raw_fd(),
+                access,
+            ),
+            None => ffi::ibv_reg_mr(domain, pool.as_ptr().cast(), pool.len(), access),
+        };
         (Owned::new(raw, ffi::ibv_dereg_mr)?, (*raw).lkey)
     };
-    // `ibv_reg_mr` makes the adapter's address for the region equal to the CPU's.
-    let address = DeviceAddress::new(pool.addr().get() as u64);
-    Ok((registration, Region::new(pool, address, LKey::new(lkey))))
+    Ok((registration, Region::new(pool, DeviceAddress::new(address), LKey::new(lkey))))
 }
 
 fn create_channel(device: &Device) -> io::Result<Owned<ffi::ibv_comp_channel>> {

@@ -39,7 +39,9 @@ fn a_file_of_version_0_1_means_what_its_flags_mean() {
 #[test]
 fn every_option_is_a_key_that_takes_effect() {
     let settings = understood(VERSION_0_1, "")
-        + &understood("bridge = 'br0'\nsend-slots = 8\nreceive-slots = 9", "");
+        + &understood("bridge = 'br0'\nsend-slots = 8\nreceive-slots = 9\nlink-local = 'mac'", "")
+        + &understood("takeover = true\nthreads = 2\npool-offset = 0x0", "")
+        + &understood("vhost-user = ['/run/vm']\nvhost-user-group = 'kvm'", "");
     for option in long_options("up") {
         let is_setting = !["config", "check", "help", "verbose", "quiet"].contains(&&*option);
         assert_eq!(settings.contains(&format!("\n{option} = ")), is_setting, "{option}");
@@ -127,7 +129,7 @@ fn a_mistake_is_reported_with_its_line_and_what_was_expected() {
         ("persist = 'yes'", &["line 3", "true or false"]),
         ("busy-poll = 5", &["line 3", "unit"]),
         ("max-stations = -1", &["line 3", "1 to"]),
-        ("device = ['soft']", &["line 3", "one value"]),
+        ("mac = ['02:00:00:00:00:01']", &["line 3", "one value"]),
         ("capture = ''", &["line 3", "empty"]),
         ("address = [\r\n'192.0.2.1/24',\r\n'192.0.2.2',\r\n]", &["line 5", "CIDR"]),
         ("user = 'again'", &["line 3", "each key once"]),

@@ -80,3 +80,21 @@ fn lease(client_command: &str, renew: Option<Signal>) {
         assert!(leases.split_whitespace().last().unwrap().starts_with("ff:"), "{leases}");
     }
 }
+
+/// Each new client gets another address.
+pub fn serve_range(server: Host) -> Background {
+    let dnsmasq = Background::start(server.command(
+        "dnsmasq --no-daemon --conf-file=/dev/null --port=0 --no-ping --interface=ib0 \
+         --dhcp-range=192.0.2.200,192.0.2.250,1h --dhcp-sequential-ip --dhcp-leasefile=/run/leases",
+    ));
+    wait_until("dnsmasq serves", || dnsmasq.log().contains("IP range"));
+    dnsmasq
+}
+
+/// The address that a client with no memory of an earlier lease is given.
+pub fn ask_once(client: Host, interface: &str) -> String {
+    let line = format!("udhcpc -f -q -n -t 30 -T 1 -s /bin/true -i {interface}");
+    let log = String::from_utf8(client.command(&line).output().unwrap().stderr).unwrap();
+    let rest = log.split_once("lease of ").unwrap_or_else(|| panic!("{log}")).1;
+    rest.split(' ').next().unwrap().into()
+}

@@ -2,12 +2,12 @@
 
 use serde_json::Value;
 
-use crate::process::{command, run};
+use crate::process::{Background, assert_fails, command, run};
 use crate::sandbox::{AS_NOBODY, Need, sandboxed, set_tun_mode};
 
 /// Exactly one check fails, with those words and a remedy, in both forms of the report.
 #[track_caller]
-fn assert_blames(line: &str, check: &str, words: &str) {
+pub fn assert_blames(line: &str, check: &str, words: &str) {
     let output = command(&format!("{line} --json")).output().unwrap();
     assert_eq!(output.status.code(), Some(1), "{line}");
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -66,7 +66,7 @@ fn advice_from_the_library_names_the_flag_that_follows_it() {
         let faulty = "env IPOIB_SOFT_FAULT=no_read ipoib";
         let flag = "--pool-memory heap";
         assert_blames(&format!("{faulty} doctor --device soft"), "dma_probe", flag);
-        crate::process::assert_fails(&format!("{faulty} up --device soft"), 1, &[flag]);
+        assert_fails(&format!("{faulty} up --device soft"), 1, &[flag]);
     });
 }
 
@@ -87,5 +87,56 @@ fn an_ordinary_user_learns_what_the_tap_needs() {
         assert_blames(&line, "tun", "cannot open /dev/net/tun");
         set_tun_mode("666");
         assert_blames(&line, "tun", "CAP_NET_ADMIN");
+    });
+}
+
+/// Runs the command that the report ends with.
+fn follow_advice(report: &str) -> Background {
+    let advice = report.lines().last().unwrap().split('`').nth(1).unwrap();
+    let mut shell = command("sh -c");
+    shell.arg(format!("PATH=/run/bin; exec {advice}"));
+    Background::start(shell)
+}
+
+#[test]
+fn a_file_is_checked_in_full_and_the_last_command_works_whatever_runs() {
+    sandboxed(&[], || {
+        let file = "/run/it's.toml";
+        let write = |more: &str| {
+            let text = format!("device = ['soft', 'soft']\nguid = 0x77\nvlan = '7=0x8007'\n{more}");
+            std::fs::write(file, text).unwrap();
+        };
+        // Until it has an address, the kernel lets a socket bind any.
+        run("ip link set lo up");
+        let line = format!("ipoib doctor --config {file}");
+        for (mistake, words) in [
+            ("bridge = 'br9'", "no bridge br9"),
+            ("user = 'no-such-user'", "no-such-user"),
+            ("capture = '/run/no/file'", "/run/no/file"),
+            ("capture = '/run/bin'", "is a directory"),
+            ("metrics = '198.51.100.1:9617'", "cannot serve metrics"),
+            ("interface = 'lo'", "is taken"),
+        ] {
+            write(mistake);
+            assert_blames(&line, "settings", words);
+        }
+        write("mtu = 'large'");
+        assert_fails(&line, 2, &["line 4"]);
+
+        run("ip link add ib0 type veth");
+        write("");
+        let report = run(&line);
+        for title in ["VLANs", "spare ports", "settings"] {
+            assert!(report.contains(&format!("ok       {title}")), "{report}");
+        }
+        let mut driver = follow_advice(&report);
+        run("ipoib status eib0 --wait 40s");
+        write("interface = 'eib0'");
+        let report = run(&line);
+        assert!(
+            report.ends_with("`ipoib reload eib0`.\n") && follow_advice(&report).wait().success()
+        );
+        let _successor = follow_advice(&run(&format!("{line} --pkey 0xffff")));
+        assert_eq!(driver.wait().code(), Some(0));
     });
 }

@@ -11,7 +11,7 @@ use crate::node::{Host, stop};
 use crate::process::{Background, PATIENCE, run, succeeds, wait_until};
 use crate::sandbox::{Need, sandboxed};
 
-fn metrics(host: Host) -> String {
+pub fn metrics(host: Host) -> String {
     let mut stream = host.within(|| TcpStream::connect("127.0.0.1:9617").unwrap());
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
     let mut page = String::new();

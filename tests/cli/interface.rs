@@ -98,7 +98,7 @@ fn deleting_the_interface_ends_the_driver_but_taking_it_down_does_not() {
         let (mut driver, _peer) = (a.up(""), b.up(""));
         a.run("ip link set ib0 down");
         assert!(!succeeds(&b.here("ping -c 1 -W 0.1 192.0.2.1")));
-        wait_until("the refusal is counted", || a.status()["drops"]["host_refused"] != 0);
+        wait_until("the refusal is counted", || a.dropped("host_refused") != 0);
         a.run("ip link set ib0 up");
         b.ping(a.ipv4(), "");
 
@@ -144,23 +144,16 @@ fn after_a_restart_peers_learn_every_address_without_asking() {
 fn a_bridged_guest_is_reached_again_after_a_restart() {
     sandboxed(&[], || {
         let [hypervisor, guest, peer] = [1, 2, 3].map(Host::new);
-        hypervisor.run("ip link add br0 up type bridge");
-        hypervisor.run("ip link add port up master br0 type veth peer name eth0 netns host2");
-        guest.run("ip link set eth0 up");
-        guest.run("ip address add 192.0.2.2/24 dev eth0");
-        guest.run("ip address add 2001:db8::2/64 dev eth0 nodad");
+        hypervisor.add_bridge();
+        hypervisor.plug_in(guest);
         let _peer = peer.up("");
+        peer.never_doubt_neighbours("ib0");
         for _ in 0..2 {
             let driver = hypervisor.up_bare("--bridge br0 --persist");
             let link = hypervisor.link();
             assert_eq!(link["master"], "br0");
             assert_eq!(link["linkinfo"]["info_slave_data"]["multicast_router"], 2);
-            // A silent guest is otherwise found only when the peer's entry expires, in up to a minute.
-            peer.run("ip neighbour flush all");
-            for address in guest.addresses() {
-                let line = peer.here(&format!("ping -c 1 -W 1 {address}"));
-                wait_until("the guest answers", || succeeds(&line));
-            }
+            guest.addresses().into_iter().for_each(|address| peer.wait_to_reach(address));
             stop(driver);
             assert_eq!(hypervisor.link()["master"], "br0");
         }

@@ -21,6 +21,10 @@ impl Host {
         Self(number)
     }
 
+    pub fn number(self) -> u8 {
+        self.0
+    }
+
     pub fn ipv4(self) -> Ipv4Addr {
         Ipv4Addr::new(192, 0, 2, self.0)
     }
@@ -87,6 +91,11 @@ impl Host {
         serde_json::from_str(&self.run("ipoib status --json")).unwrap()
     }
 
+    #[track_caller]
+    pub fn dropped(self, reason: &str) -> u64 {
+        self.status()["drops"][reason].as_u64().unwrap()
+    }
+
     /// What the kernel says of ib0.
     #[track_caller]
     pub fn link(self) -> Value {
@@ -99,6 +108,36 @@ impl Host {
     #[track_caller]
     pub fn ping(self, to: impl Into<IpAddr>, options: &str) {
         self.run(&format!("ping -n -c 1 -W 20 {options} {}", to.into()));
+    }
+
+    #[track_caller]
+    pub fn wait_to_reach(self, to: impl Into<IpAddr>) {
+        let line = self.here(&format!("ping -n -c 1 -W 0.3 {}", to.into()));
+        wait_until(&line, || succeeds(&line));
+    }
+
+    /// A wrong neighbour entry then stays wrong, unless a driver mends it.
+    pub fn never_doubt_neighbours(self, interface: &str) {
+        for family in ["ipv4", "ipv6"] {
+            let path = format!("/proc/sys/net/{family}/neigh/{interface}/delay_first_probe_time");
+            self.within(|| std::fs::write(path, "600").unwrap());
+        }
+    }
+
+    pub fn add_bridge(self) {
+        self.run(&format!("ip link add br0 up address 02:00:00:00:00:{:02x} type bridge", self.0));
+    }
+
+    /// Gives `guest` an eth0 on this host's bridge, with its two addresses.
+    pub fn plug_in(self, guest: Self) {
+        let Self(number) = guest;
+        self.run(&format!(
+            "ip link add port{number} up master br0 type veth peer name eth0 netns host{number} \
+             address 52:54:00:00:00:{number:02x}"
+        ));
+        guest.run("ip link set eth0 up");
+        guest.run(&format!("ip address add {}/24 dev eth0", guest.ipv4()));
+        guest.run(&format!("ip address add {}/64 dev eth0 nodad", guest.ipv6()));
     }
 }
 

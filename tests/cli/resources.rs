@@ -57,7 +57,7 @@ fn a_kernel_that_refuses_merged_writes_gets_every_frame_plainly_and_one_warning(
         }
         to.addresses().into_iter().for_each(|address| transfer(from, to, address));
 
-        assert_eq!(to.status()["drops"]["host_refused"], 0);
+        assert_eq!(to.dropped("host_refused"), 0);
         assert_eq!(stop(receiver).matches("warning: the kernel refuses merged").count(), 1);
     });
 }

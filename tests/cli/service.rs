@@ -10,6 +10,7 @@ use rustix::process::Signal;
 use crate::node::{Host, stop};
 use crate::process::{Background, PATIENCE, command, run, succeeds, wait_until};
 use crate::sandbox::{Need, sandboxed};
+use crate::steady::ping_round;
 
 #[test]
 fn each_signal_ends_a_busy_driver_in_order() {
@@ -97,7 +98,7 @@ fn user_leaves_no_privilege_in_any_thread_and_the_link_works() {
         let threads = fs::read_dir(format!("/proc/{}/task", driver.pid())).unwrap();
         let threads: Vec<u32> =
             threads.map(|it| it.unwrap().file_name().to_str().unwrap().parse().unwrap()).collect();
-        assert_eq!(threads.len(), 6);
+        assert_eq!(threads.len(), 8);
         for thread in threads {
             let field = |name| field(driver.pid(), thread, name);
             assert_eq!([field("Uid"), field("Gid")], ["65534 65534 65534 65534"; 2]);
@@ -190,8 +191,7 @@ fn a_capture_into_a_stuck_pipe_costs_the_link_nothing() {
         run("mkfifo /run/stuck");
         let driver = a.up("--capture /run/stuck");
         a.ping(b.ipv4(), "");
-        let flood = a.run(&format!("ping -n -q -f -c 100 -s 60000 {}", b.ipv4()));
-        assert!(flood.contains(" 100 received"), "{flood}");
+        ping_round(a, b.ipv4().into(), 100, "-A -s 60000");
         assert!(a.status()["capture"]["missed"].as_u64().unwrap() > 3000);
         assert!(!stop(driver).contains(" 0 missed"));
     });

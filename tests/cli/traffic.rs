@@ -37,6 +37,13 @@ fn busy_polling_carries_everything_too() {
 }
 
 #[test]
+fn workers_carry_everything_too() {
+    sandboxed(&[], || {
+        carry_everything("--threads 3", "--threads 3 --no-offload --busy-poll 1ms", 2044)
+    });
+}
+
+#[test]
 fn a_stopped_or_killed_node_under_load_harms_no_other() {
     sandboxed(&[], || {
         let [busy, steady, victim] = [1, 2, 3].map(Host::new);
@@ -215,7 +222,12 @@ fn listen(host: Host, group: SocketAddr) -> UdpSocket {
 }
 
 fn assert_nothing_went_wrong(host: Host) {
-    wait_until("every send slot is back", || host.status()["pools"]["send"]["free"] == 512);
+    wait_until("every send has ended", || {
+        let status = host.status();
+        let pool = &status["pools"]["send"];
+        // Idle workers keep some slots.
+        pool["posted"] == 0 && pool["parked"] == 0 && (pool["held"] == 0 || status["threads"] != 1)
+    });
     let status = host.status();
     assert!(status["first_error"].is_null(), "{status:#}");
     for (reason, count) in status["drops"].as_object().unwrap() {

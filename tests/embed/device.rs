@@ -27,7 +27,7 @@ impl Node {
         Self { link, stack, sockets: Sockets::new(), wake_at: Some(now) }
     }
 
-    /// The loop that docs/embedding.md gives for firmware.
+    /// The loop that docs/porting.md gives for firmware.
     fn turn(&mut self, now: Instant) {
         let Self { link, stack, sockets, .. } = self;
         stack.poll(now, link, &mut sockets.set);

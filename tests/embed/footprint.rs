@@ -27,7 +27,7 @@ fn boot(nic: Nic<'_>) -> Link<Nic<'_>> {
     link
 }
 
-/// With `--nocapture` this prints the figures in docs/embedding.md.
+/// With `--nocapture` this prints the figures in docs/porting.md.
 #[test]
 fn the_smallest_link_fits_in_128_kib() {
     let subnet = Subnet::new();
@@ -35,7 +35,9 @@ fn the_smallest_link_fits_in_128_kib() {
     let (link, tables) = heap::measure(|| boot(nic));
     let pools = [link.pools().send, link.pools().receive];
     let pools: usize = pools.iter().map(|pool| pool.slots * pool.slot_bytes).sum();
-    let value = size_of_val(&link) - size_of::<Nic<'_>>();
+    let value = size_of_val(&link);
+    // The adapter has moved to the heap.
+    let tables = tables - size_of::<Nic<'_>>();
     let total = pools + tables + value;
     println!("pools {pools}, heap {tables}, Link itself {value}, total {total} bytes");
     assert!(total <= 128 << 10);

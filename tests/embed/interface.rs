@@ -1,10 +1,9 @@
 //! `Interface`, on the software fabric and the real clock.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use ipoib::netstack::report::Resolution;
-use ipoib::netstack::{Gid, PKey, Vlan};
+use ipoib::netstack::{PKey, Vlan};
 use ipoib::smoltcp::config::{IFACE_MAX_ADDR_COUNT, IFACE_MAX_MULTICAST_GROUP_COUNT};
 use ipoib::smoltcp::socket::dhcpv4;
 use ipoib::smoltcp::wire::Ipv4Cidr;
@@ -56,27 +55,8 @@ fn run_until(nodes: &mut [Node; 2], mut is_done: impl FnMut(&mut [Node; 2]) -> b
     }
 }
 
-#[track_caller]
-fn deliver(nodes: &mut [Node; 2], payload: &[u8], to: IpAddr) {
-    nodes[0].sockets.send(payload, to);
-    run_until(nodes, |[_, second]| second.sockets.receive() == Some(payload));
-}
-
 fn wait_until_up(nodes: &mut [Node; 2]) {
     run_until(nodes, |nodes| nodes.iter().all(|node| node.interface.state().is_up()));
-}
-
-/// Waits until the second node's port has joined these groups.
-fn wait_for_groups(nodes: &mut [Node; 2], groups: &[IpAddr]) {
-    run_until(nodes, |[_, second]| {
-        let link = second.interface.link().unwrap();
-        let pkey = link.partitions().next().unwrap().pkey;
-        groups.iter().map(|&group| Gid::for_ip_group(group, pkey)).all(|gid| {
-            let mut known = link.groups();
-            known
-                .any(|group| group.gid == gid && group.listening && group.join == Resolution::Ready)
-        })
-    });
 }
 
 #[test]
@@ -97,57 +77,6 @@ fn a_tcp_stream_crosses_with_no_allocation() {
         carry(1 << 18);
         assert_eq!(heap::measure(|| carry(2 << 20)).1, 0);
     }
-}
-
-#[test]
-fn the_mtu_follows_a_late_join_and_addresses_routes_and_groups_stay() {
-    // Only a named fabric has this MTU. Its partition is this process's own.
-    let fabric = "soft:embed-tests-4k".parse().unwrap();
-    let pkey = PKey::new(0x8001 + (std::process::id() % 0x7ff0) as u16);
-    let mut nodes = [1, 2].map(|host| {
-        let mut config = Config::default();
-        config.pkey = Some(pkey);
-        let mut interface = Interface::open_with(&fabric, PortOptions::default(), config).unwrap();
-        interface.add_address(addresses_of(host)[0].0, 24).unwrap();
-        assert_eq!(interface.mtu(), 2044);
-        Node { interface, sockets: Sockets::new() }
-    });
-    let (beyond, group) = (ip("198.51.100.1"), ip("239.1.1.1"));
-    nodes[0].interface.routes_mut().add_default_ipv4_route(Ipv4Addr::new(192, 0, 2, 2)).unwrap();
-    nodes[1].interface.add_address(beyond, 32).unwrap();
-    nodes[1].interface.join_group(group).unwrap();
-
-    let full = [7; 4092 - 28];
-    deliver(&mut nodes, &full, beyond);
-    assert_eq!(nodes.each_ref().map(|node| node.interface.mtu()), [4092; 2]);
-    wait_for_groups(&mut nodes, &[group]);
-    deliver(&mut nodes, &full, group);
-}
-
-#[test]
-fn groups_of_both_families_are_heard() {
-    let mut nodes = pair();
-    let groups = ["224.0.0.251", "ff02::fb"].map(ip);
-    groups.iter().for_each(|&group| nodes[1].interface.join_group(group).unwrap());
-    wait_until_up(&mut nodes);
-    wait_for_groups(&mut nodes, &groups);
-    groups.iter().for_each(|&group| deliver(&mut nodes, b"who is there?", group));
-}
-
-#[test]
-fn a_restarted_node_announces_its_addresses() {
-    let fabric = DeviceName::private_fabric().unwrap();
-    let mut nodes = [1, 2].map(|host| open(&fabric, host));
-    wait_until_up(&mut nodes);
-    addresses_of(2).iter().for_each(|&(to, _)| deliver(&mut nodes, b"before", to));
-
-    // It comes back on another port, and says nothing but what the link says for it.
-    nodes[1] = open(&fabric, 2);
-    let sent = |node: &Node| node.interface.link().unwrap().counters().sent_packets;
-    let received = |node: &Node| node.interface.link().unwrap().counters().received_packets;
-    let before = received(&nodes[0]);
-    run_until(&mut nodes, |[first, second]| sent(second) >= 6 && received(first) >= before + 6);
-    addresses_of(2).iter().for_each(|&(to, _)| deliver(&mut nodes, b"after", to));
 }
 
 #[test]

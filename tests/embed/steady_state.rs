@@ -4,9 +4,9 @@ use etherparse::PacketBuilder;
 use ipoib::internal::Runtime;
 use ipoib::{Config, DeviceName, PortOptions};
 use ipoib_netstack::MacAddress;
-use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::translate::coalesce::Merging;
 use ipoib_netstack::internal::wire::virtio::Offload;
+use ipoib_netstack::internal::{Lender, LinkExt, Pledge, ReceiveTray, SendTray, Unwritten};
 
 use crate::heap;
 
@@ -38,8 +38,8 @@ fn turn(sender: &mut Runtime, receiver: &mut Runtime) -> usize {
     bytes
 }
 
-#[test]
-fn segmenting_coalescing_and_small_packets_allocate_nothing() {
+/// A sender, a receiver, and the frames that go from one to the other.
+fn pair() -> (Runtime, Runtime, [(Vec<u8>, Offload); 2]) {
     let fabric = DeviceName::private_fabric().unwrap();
     let open = || Runtime::open(&fabric, PortOptions::default(), Config::default()).unwrap();
     let (mut sender, mut receiver) = (open(), open());
@@ -55,6 +55,50 @@ fn segmenting_coalescing_and_small_packets_allocate_nothing() {
         receiver.set_addresses([[10, 0, 0, 2].into()]);
     };
     let frames = frames(sender.mac(), peer);
+    (sender, receiver, frames)
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn trays_carry_the_same_bytes_and_allocate_nothing() {
+    let (mut sender, mut receiver, frames) = pair();
+    // SAFETY: the trays are dropped before the runtimes, whose adapters stay.
+    let pledge =
+        |node: &Runtime| unsafe { Pledge::new(node.link().unwrap().pools_id(), Box::new(())) };
+    // A frame takes several trays, and ends in the middle of one.
+    let mut outward = SendTray::new(pledge(&sender), 7);
+    let mut inward =
+        [(); 3].map(|()| ReceiveTray::new(pledge(&receiver), receiver.link().unwrap()));
+    let mut round = || {
+        for (frame, offload) in &frames {
+            let (link, mut next_piece, mut outcome) =
+                (sender.link_mut().unwrap(), 0, Err(Unwritten::Full));
+            while outcome == Err(Unwritten::Full) && outward.fill(link) {
+                outcome = outward.write(frame, offload, &mut next_piece);
+                outward.send(link);
+            }
+        }
+        sender.poll();
+        receiver.poll();
+        let (link, mut whole) = (receiver.link_mut().unwrap(), 0);
+        ReceiveTray::deal(link, &mut inward);
+        for tray in &mut inward {
+            while tray.receive_coalesced(Merging::Tcp, |_, parts| {
+                let is = |frame: &[u8]| parts.iter().copied().flatten().skip(54).eq(&frame[54..]);
+                whole += frames.iter().filter(|(frame, _)| is(frame)).count();
+                true
+            }) {}
+            tray.give_back(link);
+        }
+        whole
+    };
+    (0..20).for_each(|_| _ = round());
+    assert_eq!(heap::measure(|| (0..20).map(|_| round()).sum()), (40, 0));
+}
+
+#[test]
+fn segmenting_coalescing_and_small_packets_allocate_nothing() {
+    let (mut sender, mut receiver, frames) = pair();
     let mut carry = |rounds: usize| -> usize {
         let round = |_| {
             for (frame, offload) in &frames {

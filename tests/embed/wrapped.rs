@@ -14,13 +14,15 @@ use ipoib::soft::LocalPort;
 pub struct Wrapped<const IS_HASTY: bool = false> {
     pub port: LocalPort,
     pub poll_error: Option<Error>,
+    /// The bits of a send's and of a receive's address that the device ignores.
+    pub ignored_bits: [u64; 2],
     /// The CPU's addresses of the send and the receive region.
     pub regions: [Range<usize>; 2],
 }
 
 impl<const IS_HASTY: bool> Wrapped<IS_HASTY> {
     pub fn new(port: LocalPort) -> Self {
-        Self { port, poll_error: None, regions: Default::default() }
+        Self { port, poll_error: None, ignored_bits: [0; 2], regions: Default::default() }
     }
 }
 
@@ -61,13 +63,17 @@ unsafe impl<const IS_HASTY: bool> Adapter for Wrapped<IS_HASTY> {
     }
 
     unsafe fn post_send(&mut self, requests: &[SendRequest]) -> usize {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.port.post_send(requests) }
+        let mut requests = requests.to_vec();
+        requests.iter_mut().for_each(|it| ignore(self.ignored_bits[0], &mut it.buffer));
+        // SAFETY: the caller's promise is passed on. Each buffer stays in its slot.
+        unsafe { self.port.post_send(&requests) }
     }
 
     unsafe fn post_receive(&mut self, requests: &[ReceiveRequest]) -> usize {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.port.post_receive(requests) }
+        let mut requests = requests.to_vec();
+        requests.iter_mut().for_each(|it| ignore(self.ignored_bits[1], &mut it.buffer));
+        // SAFETY: as in `post_send`.
+        unsafe { self.port.post_receive(&requests) }
     }
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error> {
@@ -102,5 +108,21 @@ impl Management for Wrapped<true> {
     unsafe fn post_mad(&mut self, to: Lid, mad: &[u8; MAD_LEN], buffer: Buffer) {
         // SAFETY: the port reads only inside calls on this thread, and counts a request that changed.
         unsafe { self.port.post_mad(to, mad, buffer) }
+    }
+}
+
+fn ignore(bits: u64, buffer: &mut Buffer) {
+    buffer.address = DeviceAddress::new(buffer.address.get() & !bits);
+}
+
+#[test]
+fn the_suite_fails_an_adapter_that_drops_low_address_bits() {
+    for ignored_bits in [[0, 0], [3, 3], [7, 0], [0, 7], [7, 7], [63, 63]] {
+        let fabric = ipoib::soft::Fabric::new(1);
+        let first = fabric.add_port(Default::default()).id();
+        let open =
+            || Ok(Wrapped::<false> { ignored_bits, ..Wrapped::new(fabric.add_adapter(first)) });
+        let report = ipoib::netstack::conformance::run(open, || {});
+        assert_eq!(report.passed(), ignored_bits.iter().all(|&bits| bits < 4), "{report}");
     }
 }

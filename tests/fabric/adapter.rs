@@ -91,7 +91,7 @@ fn a_buffer_reused_after_the_post_goes_out_changed() {
     let (_, mut harness, _, route) = looped(PortConfig::default());
     harness.send(&route, b"early").unwrap();
     // SAFETY: the byte is in the region, and this device runs only inside `poll`.
-    unsafe { harness.regions().send.memory.cast::<u8>().write(b'E') };
+    unsafe { harness.regions().send.memory.cast::<u8>().add(60).write(b'E') };
     harness.expect(b"Early").unwrap();
 }
 

@@ -34,7 +34,11 @@ fn stations_and_counters_stay_and_peers_are_told_of_the_new_port() {
         assert!(net.is_up(1) && net.address(1).gid != gid);
         assert_eq!(net.link(1).stations().map(|it| it.mac).collect::<Vec<_>>(), [mac, guest(1)]);
         assert_eq!(net.dropped(1, DropReason::Truncated), 1);
-        assert_eq!(net.link(1).counters().sent_packets, sent + 1);
+        assert_eq!(
+            net.link(1).counters().sent_packets,
+            sent + 3,
+            "two notices and an announcement"
+        );
 
         // The given address is announced outright, and the guest's once the guest has answered.
         let announcement = net.delivered_one(0);

@@ -27,6 +27,10 @@ pub struct Net {
     wire: Arc<Mutex<Wire>>,
 }
 
+fn is_inquiry(payload: &[u8]) -> bool {
+    matches!(payload, [8, 6, _, _, _, _, _, _, _, _, 0, 24 | 25, ..])
+}
+
 pub fn seconds(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
@@ -196,8 +200,16 @@ impl Net {
         frames.remove(0)
     }
 
+    /// Takes what has crossed the fabric, less what the drivers ask each other about MACs.
     pub fn wire(&self) -> Vec<(Envelope, Vec<u8>)> {
-        std::mem::take(&mut self.wire.lock().unwrap())
+        let mut all = std::mem::take(&mut *self.wire.lock().unwrap());
+        all.retain(|(_, payload)| !is_inquiry(payload));
+        all
+    }
+
+    /// Takes those questions and answers.
+    pub fn inquiries(&self) -> Vec<(Envelope, Vec<u8>)> {
+        self.wire.lock().unwrap().extract_if(.., |(_, payload)| is_inquiry(payload)).collect()
     }
 
     #[track_caller]

@@ -41,6 +41,19 @@ fn each_fault_is_told_apart_before_any_join() {
 }
 
 #[test]
+fn a_link_that_fails_while_it_is_armed_does_not_let_its_caller_sleep() {
+    let net = Net::empty();
+    let (port, mut now) = (net.fabric.add_port(PortConfig::default()), net.fabric.now());
+    net.fabric.set_send_delay(port.id(), seconds(3600));
+    let mut link = Link::new(port, config(|_| ()), now).unwrap();
+    while !matches!(link.state(), LinkState::Failed(_)) {
+        if link.arm(now) {
+            now = link.deadline().expect("it would sleep for ever");
+        }
+    }
+}
+
+#[test]
 fn memory_that_cannot_be_registered_is_an_error_at_once() {
     let net = Net::empty();
     let port = net.fabric.add_port(PortConfig {

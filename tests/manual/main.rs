@@ -10,7 +10,7 @@ use std::path::Path;
 use scan::{Kind, findings, words};
 
 /// Files and directories that hold only tests, or the conformance suite's own checks.
-const TESTS: [&str; 3] = ["tests.rs", "verbs/lab.rs", "conformance"];
+const TESTS: [&str; 4] = ["tests.rs", "tests", "verbs/lab.rs", "conformance"];
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))

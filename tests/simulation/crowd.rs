@@ -64,7 +64,13 @@ impl Crowd {
             (config.max_stations, config.max_groups, config.max_addresses) = (16, 32, 16);
             (config.max_peers, config.station_idle) = (256, std::time::Duration::from_secs(20));
             let hosts = numbers.map(|it| Host::new(it, mac(0, it.into()), None, fabric.now()));
-            Node::new(fabric.add_port(PortConfig::default()).id(), config, hosts.collect(), true)
+            Node::new(
+                fabric.add_port(PortConfig::default()).id(),
+                config,
+                hosts.collect(),
+                true,
+                None,
+            )
         });
         Self { fabric, random: Random::new(seed), nodes, heard: Vec::new(), is_flooding: false }
     }

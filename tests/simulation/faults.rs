@@ -85,6 +85,11 @@ pub const ALL: &[(&str, Fault)] = &[
         world.nodes[node].next_faults = faults;
         world.nodes[node].stop(&world.fabric);
     }),
+    ("the driver starts with one of the cache's hooks left out", |world, node| {
+        let hook = world.pick(["before_send", "before_receive", "after_receive"]);
+        world.nodes[node].omissions.0 = Some(hook);
+        world.nodes[node].stop(&world.fabric);
+    }),
     ("the DMA path breaks under way", |world, node| {
         let faults = broken_dma(world);
         let node = &mut world.nodes[node];
@@ -152,6 +157,10 @@ pub fn end_all(world: &mut World<'_>) {
         }
     }
     for node in &mut world.nodes {
+        // A limited member's probe cannot see it, so that link has to be mended too.
+        if std::mem::take(&mut node.omissions).1.is_some() && node.link.is_some() {
+            node.stop(fabric);
+        }
         (node.next_faults, node.must_fail) = (Faults::default(), false);
         fabric.set_faults(node.id, |faults| *faults = Faults::default());
         fabric.set_send_delay(node.id, Duration::ZERO);

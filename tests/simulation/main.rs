@@ -5,11 +5,15 @@
 //!
 //! `IPOIB_SIM_STEPS` sets how long it runs, and `IPOIB_SIM_SEED` the first world's seed.
 
+extern crate alloc;
+
+#[path = "../../netstack/examples/firmware/cache.rs"]
+mod cache;
+mod crew;
 mod crowd;
 mod faults;
 mod host;
 mod node;
-
 mod world;
 
 use std::{env, thread};

@@ -10,6 +10,7 @@ use ipoib_netstack::report::Resolution;
 use ipoib_netstack::{Config, MacAddress, Mtu, PKey, Vlan};
 use smoltcp::time::{Duration, Instant};
 
+use crate::cache::Upkeep;
 use crate::faults;
 use crate::host::{Flow, Host, MAX_PAYLOAD, Note};
 use crate::node::Node;
@@ -152,7 +153,10 @@ impl<'a> World<'a> {
         config.station_idle = std::time::Duration::from_secs(self.pick([5, 20]));
         config.leave_groups = self.random.chance(30);
         let knows_addresses = self.random.chance(50);
-        self.nodes.push(Node::new(id, config, hosts, knows_addresses));
+        let pace = self.random.chance(40).then(|| Random::new(self.random.number()));
+        let mut node = Node::new(id, config, hosts, knows_addresses, pace);
+        node.upkeep = self.pick([Upkeep::Coherent, Upkeep::Coherent, Upkeep::Complete]);
+        self.nodes.push(node);
     }
 
     pub fn live(mut self) {

@@ -6,8 +6,9 @@ use ipoib_netstack::smoltcp::iface::{self, Interface, SocketHandle, SocketSet, S
 use ipoib_netstack::smoltcp::socket::udp;
 use ipoib_netstack::smoltcp::time::{Duration, Instant};
 use ipoib_netstack::smoltcp::wire::IpCidr;
-use ipoib_netstack::{Config, Counters, Error, ErrorKind, Link};
+use ipoib_netstack::{Config, Counters, Error, ErrorKind, Link, LinkState};
 
+use super::cache::{Cached, Upkeep};
 use super::memory::DmaMemory;
 use super::nic::Nic;
 use super::subnet::Subnet;
@@ -37,7 +38,7 @@ impl Storage<'_> {
 }
 
 struct Board<'a> {
-    link: Link<Nic<'a>>,
+    link: Link<Cached<Nic<'a>>>,
     interface: Interface,
     sockets: SocketSet<'a>,
     socket: SocketHandle,
@@ -47,14 +48,20 @@ fn address_of(port: usize) -> Ipv4Addr {
     Ipv4Addr::new(192, 0, 2, 1 + port as u8)
 }
 
+#[allow(unsafe_code)]
+pub fn behind_cache(nic: Nic<'_>, upkeep: Upkeep) -> Cached<Nic<'_>> {
+    // SAFETY: this device is a model, which runs inside the adapter's calls.
+    unsafe { Cached::new(nic, upkeep, 1) }
+}
+
 impl<'a> Board<'a> {
     fn boot(
         subnet: &'a Subnet,
-        port: usize,
+        (port, upkeep): (usize, Upkeep),
         storage: &'a mut Storage<'a>,
         now: &mut Instant,
     ) -> Result<Self, Error> {
-        let nic = Nic::new(DMA[port].take()?, subnet, port);
+        let nic = behind_cache(Nic::new(DMA[port].take()?, subnet, port), upkeep);
         let mut link = Link::new(nic, Config::smallest(), *now)?;
         // smoltcp reads the MTU once, and the join decides it.
         while !link.state().is_up() {
@@ -83,8 +90,11 @@ impl<'a> Board<'a> {
 }
 
 /// Stands in for a hardware timer.
-fn tick(now: &mut Instant, link: &Link<Nic<'_>>) -> Result<Instant, Error> {
+fn tick(now: &mut Instant, link: &Link<Cached<Nic<'_>>>) -> Result<Instant, Error> {
     *now += TICK;
+    if let LinkState::Failed(error) = link.state() {
+        return Err(error.clone());
+    }
     if *now > GIVE_UP {
         let cause = alloc::format!("time ran out; the link is {}", link.state());
         return Err(Error::new(ErrorKind::Other, cause, "run the conformance suite"));
@@ -93,11 +103,11 @@ fn tick(now: &mut Instant, link: &Link<Nic<'_>>) -> Result<Instant, Error> {
 }
 
 /// Boots both boards, calls `booted`, and has [`ECHOES`] datagrams echoed. Gives the client's counters.
-pub fn run(booted: impl FnOnce()) -> Result<Counters, Error> {
+pub fn run(upkeep: Upkeep, booted: impl FnOnce()) -> Result<Counters, Error> {
     let (subnet, mut now) = (Subnet::new(), Instant::ZERO);
     let [mut first, mut second] = [Storage::EMPTY; 2];
-    let mut client = Board::boot(&subnet, 0, &mut first, &mut now)?;
-    let mut server = Board::boot(&subnet, 1, &mut second, &mut now)?;
+    let mut client = Board::boot(&subnet, (0, upkeep), &mut first, &mut now)?;
+    let mut server = Board::boot(&subnet, (1, upkeep), &mut second, &mut now)?;
     booted();
 
     let mut scratch = [0; PAYLOAD_LEN];

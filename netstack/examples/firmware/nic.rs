@@ -5,6 +5,8 @@
 #![allow(unsafe_code)]
 
 use alloc::collections::VecDeque;
+use alloc::vec;
+use alloc::vec::Vec;
 use core::ptr::NonNull;
 
 use ipoib_netstack::adapter::{
@@ -28,8 +30,8 @@ pub struct Nic<'a> {
     subnet: &'a Subnet,
     port: usize,
     queue: Option<Queue>,
-    addresses: [Option<Path>; 64],
-    groups: [Option<Gid>; 32],
+    addresses: Vec<Option<Path>>,
+    groups: Vec<Option<Gid>>,
     receives: VecDeque<ReceiveRequest>,
     completions: VecDeque<Completion>,
     answers: VecDeque<[u8; MAD_LEN]>,
@@ -47,8 +49,8 @@ impl<'a> Nic<'a> {
             subnet,
             port,
             queue: None,
-            addresses: [None; _],
-            groups: [None; _],
+            addresses: vec![None; 64],
+            groups: vec![None; 32],
             receives: VecDeque::new(),
             completions: VecDeque::new(),
             answers: VecDeque::with_capacity(ANSWERS),
@@ -79,17 +81,18 @@ impl<'a> Nic<'a> {
         let path = self.addresses.get(request.address.get() as usize).copied().flatten();
         // SAFETY: it lies in the window, and the caller vouches for the rest.
         let bytes = unsafe { self.reach(request.buffer)?.as_ref() };
-        let mut payload = [0; MTU.bytes()];
-        payload.get_mut(..bytes.len()).ok_or(WorkError::Length)?.copy_from_slice(bytes);
-        self.subnet.forward(&Packet {
+        if bytes.len() > MTU.bytes() {
+            return Err(WorkError::Length);
+        }
+        let packet = Packet {
             source: Subnet::port_info(self.port),
             source_qpn: QPN,
             path: path.ok_or(WorkError::Operation)?,
             qpn: request.remote_qpn,
             qkey: request.remote_qkey,
             len: bytes.len(),
-            payload,
-        });
+        };
+        self.subnet.forward(packet, bytes);
         Ok(())
     }
 
@@ -105,12 +108,17 @@ impl<'a> Nic<'a> {
     /// # Safety
     ///
     /// The buffer is posted, so nothing else reads or writes it.
-    unsafe fn deliver(&self, packet: &Packet, buffer: Buffer) -> Result<Received, WorkError> {
+    unsafe fn deliver(
+        &self,
+        packet: &Packet,
+        data: &[u8],
+        buffer: Buffer,
+    ) -> Result<Received, WorkError> {
         // SAFETY: it lies in the window, and the caller vouches for the rest.
         let bytes = unsafe { self.reach(buffer)?.as_mut() };
         let len = GRH_LEN + packet.len;
         let (grh, payload) = bytes.get_mut(..len).ok_or(WorkError::Length)?.split_at_mut(GRH_LEN);
-        payload.copy_from_slice(&packet.payload[..packet.len]);
+        payload.copy_from_slice(data);
         let Packet { source, path, .. } = packet;
         if path.is_global {
             grh[..8].copy_from_slice(&[0x60, 0, 0, 0, 0, 0, 0x1b, path.route.hop_limit]);
@@ -223,17 +231,17 @@ unsafe impl Adapter for Nic<'_> {
     }
 
     fn poll(&mut self, completions: &mut [Completion]) -> Result<usize, Error> {
-        while let Some(packet) = self.subnet.take(self.port) {
-            if self.accepts(&packet)
+        self.subnet.take(self.port, |packet, data| {
+            if self.accepts(packet)
                 && let Some(request) = self.receives.pop_front()
             {
                 // SAFETY: it was posted, and has not completed.
-                self.complete(match unsafe { self.deliver(&packet, request.buffer) } {
+                self.complete(match unsafe { self.deliver(packet, data, request.buffer) } {
                     Ok(received) => Completion::Received(request.id, received),
                     Err(error) => Completion::Failed(request.id, error),
                 });
             }
-        }
+        });
         let count = completions.len().min(self.completions.len());
         for (place, completion) in completions.iter_mut().zip(self.completions.drain(..count)) {
             *place = completion;

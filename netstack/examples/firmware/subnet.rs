@@ -16,7 +16,7 @@ const PORTS: usize = 2;
 /// Packets that the switch holds for each port.
 const DEPTH: usize = 64;
 
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct Packet {
     pub source: PortInfo,
     pub source_qpn: Qpn,
@@ -24,14 +24,18 @@ pub struct Packet {
     pub qpn: Qpn,
     pub qkey: QKey,
     pub len: usize,
-    pub payload: [u8; MTU.bytes()],
 }
 
-pub struct Subnet([RefCell<VecDeque<Packet>>; PORTS]);
+/// Packets, and their payloads one after another.
+type Queue = (VecDeque<Packet>, VecDeque<u8>);
+
+pub struct Subnet([RefCell<Queue>; PORTS]);
 
 impl Subnet {
     pub fn new() -> Self {
-        Self([(); PORTS].map(|()| RefCell::new(VecDeque::with_capacity(DEPTH))))
+        let queue =
+            || (VecDeque::with_capacity(DEPTH), VecDeque::with_capacity(DEPTH * MTU.bytes()));
+        Self([(); PORTS].map(|()| RefCell::new(queue())))
     }
 
     /// What the subnet manager has made of a port.
@@ -44,17 +48,24 @@ impl Subnet {
     }
 
     /// Multicast goes to every port, the sender's too.
-    pub fn forward(&self, packet: &Packet) {
+    pub fn forward(&self, packet: Packet, payload: &[u8]) {
         for (port, queue) in self.0.iter().enumerate() {
-            let (to, mut queue) = (packet.path.lid, queue.borrow_mut());
-            if (to.is_multicast() || to == Self::port_info(port).lid) && queue.len() < DEPTH {
-                queue.push_back(packet.clone());
+            let (to, (packets, bytes)) = (packet.path.lid, &mut *queue.borrow_mut());
+            if (to.is_multicast() || to == Self::port_info(port).lid) && packets.len() < DEPTH {
+                packets.push_back(packet);
+                bytes.extend(payload);
             }
         }
     }
 
-    pub fn take(&self, port: usize) -> Option<Packet> {
-        self.0[port].borrow_mut().pop_front()
+    /// Shows `receive` each packet that waits for a port, with its payload.
+    pub fn take(&self, port: usize, mut receive: impl FnMut(&Packet, &[u8])) {
+        let (packets, bytes) = &mut *self.0[port].borrow_mut();
+        let mut rest = &*bytes.make_contiguous();
+        for packet in packets.drain(..) {
+            receive(&packet, rest.split_off(..packet.len).unwrap_or_default());
+        }
+        bytes.clear();
     }
 
     /// Grants every join, and knows the path to each port.

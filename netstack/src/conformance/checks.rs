@@ -4,16 +4,18 @@
 use alloc::vec::Vec;
 use core::net::Ipv6Addr;
 
-use super::harness::{Endpoints, Harness, MAX_INLINE, QKEY, SLOTS, Stop};
+use smoltcp::time::Instant;
+
+use super::harness::{Endpoints, Harness, MAX_INLINE, PATIENCE, QKEY, SLOTS, Stop};
 use crate::adapter::{Adapter, LKey, Management, Path, PortState, WorkError};
 use crate::wire::datagram::{GRH_LEN, Grh};
 use crate::wire::mad::{MemberRecord, Method, PathRecord, Record, Status, join_state, mask};
-use crate::{ErrorKind, Gid, Guid, QKey, Qpn};
+use crate::{Config, ErrorKind, Gid, Guid, Lid, Link, LinkState, Mtu, PKey, QKey, Qpn};
 
 type Outcome = Result<(), Stop>;
 type Check<A> = fn(&mut Harness<'_, A>) -> Outcome;
 
-pub(super) fn all<A: Adapter + Management>() -> [(&'static str, Check<A>); 14] {
+pub(super) fn all<A: Adapter + Management>() -> [(&'static str, Check<A>); 15] {
     [
         ("the port is active, with addresses and a P_Key", port),
         ("datagrams of every size loop back intact", sizes),
@@ -24,6 +26,7 @@ pub(super) fn all<A: Adapter + Management>() -> [(&'static str, Check<A>); 14] {
         ("queue pairs share the receive queue", two_queues),
         ("a queue pair can be closed and another opened", reopening),
         ("address handles are independent", addresses),
+        ("there is room for a link's groups and paths", room),
         ("a failed send flushes its queue until a restart", send_error),
         ("a failed receive stops its queue until a restart", receive_error),
         ("an inline send arrives", inline),
@@ -165,6 +168,40 @@ fn addresses<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
         harness.destroy_address(passing.address);
     }
     harness.round_trip(&kept, b"the first handle still works").map(drop)
+}
+
+/// Every link listens to the broadcast group and to all nodes of both IP versions, and has a handle
+/// for the first of these and for a peer.
+fn room<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {
+    let (route, pkey) = (harness.loopback()?, harness.adapter.pkey(0)?);
+    for number in 1..=3 {
+        let group = Ipv6Addr::new(0xff02, 0, 0, 0xc0de, 0, 0, 0, number);
+        let mut path = Path { lid: Lid::new(0xc000 + number), ..Path::default() };
+        path.route.gid = Gid::for_ip_group(group.into(), pkey);
+        harness.attach(route.queue, &path)?;
+        harness.route(route.queue, &harness.own_path(), route.queue)?;
+    }
+    harness.fill_receives()?;
+    harness.round_trip(&route, b"with three groups and four handles").map(drop)
+}
+
+/// A link itself, as far as its probe. Its partition is one that the port lacks, so it joins nothing.
+pub(super) fn link<A: Adapter + Management>(mut adapter: A, mut wait: impl FnMut()) -> Outcome {
+    let count = adapter.port()?.pkey_count.min(128);
+    let table: Vec<_> = (0..count).filter_map(|index| adapter.pkey(index).ok()).collect();
+    let mut keys = (0x8001..0xffff).rev().map(PKey::new);
+    let pkey = keys.find(|key| !table.iter().any(|other| other.same_partition(*key)));
+    let config = Config { pkey, max_mtu: Mtu::BYTES_4096, ..Config::smallest() };
+    let mut link = Link::new(adapter, config, Instant::ZERO)?;
+    for pause in 0..PATIENCE {
+        link.poll(Instant::from_millis(pause as i64));
+        if link.probe().is_some() || matches!(link.state(), LinkState::Failed(_)) {
+            break;
+        }
+        wait();
+    }
+    require!(link.probe().is_some(), "the link is {}", link.state());
+    Ok(())
 }
 
 fn send_error<A: Adapter + Management>(harness: &mut Harness<'_, A>) -> Outcome {

@@ -6,11 +6,14 @@ use alloc::collections::VecDeque;
 use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
+use core::ptr::NonNull;
 
 use crate::adapter::{
     Adapter, AddressHandle, Buffer, Completion, MAD_LEN, Management, Path, PortInfo, QueueConfig,
     ReceiveRequest, Received, Region, Regions, SendRequest, WorkError, WorkId,
 };
+use crate::dma::cache::{self, Hook};
+use crate::dma::engine::{GRH, PAYLOAD};
 use crate::wire::datagram::GRH_LEN;
 use crate::wire::mad::{Mad, Method, Record, Status};
 use crate::{Error, Gid, Lid, QKey, Qpn};
@@ -27,7 +30,7 @@ pub const QKEY: QKey = QKey::new(0x0b1b);
 /// Fills a receive slot before it is posted.
 pub const POISON: u8 = 0xc3;
 
-const PATIENCE: usize = 10_000;
+pub const PATIENCE: usize = 10_000;
 /// Ids use the upper half too, which an adapter must not lose.
 const SEND_ID: u64 = 0x8765_4321 << 32;
 const RECEIVE_ID: u64 = 0x1234_5678 << 32;
@@ -83,8 +86,13 @@ pub struct Harness<'a, A> {
     transaction: u32,
 }
 
-fn buffer(region: &Region, slot: usize, len: usize) -> Buffer {
-    Buffer::new(region.address.offset(slot * STRIDE), len as u32, region.lkey)
+/// From `offset` in the slot. A link's buffers are no better aligned than these.
+fn buffer(region: &Region, slot: usize, offset: usize, len: usize) -> Buffer {
+    Buffer::new(region.address.offset(slot * STRIDE + offset), len as u32, region.lkey)
+}
+
+fn lines_of(region: &Region, slot: usize) -> NonNull<[u8]> {
+    cache::lines(region.memory, slot * STRIDE..(slot + 1) * STRIDE)
 }
 
 /// # Safety
@@ -118,6 +126,10 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
         let distance =
             regions.send.memory.addr().get().abs_diff(regions.receive.memory.addr().get());
         require!(distance >= len, "the two regions overlap");
+        if let Some(cache) = adapter.cache() {
+            // SAFETY: they are the regions, and nothing is posted yet.
+            unsafe { cache::check_cleaning(cache, [regions.send.memory, regions.receive.memory]) }?;
+        }
         Ok(Self {
             port: adapter.port()?,
             adapter,
@@ -199,12 +211,16 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
 
     /// Posts up to `count` free receive slots, each with room for `len` bytes.
     pub fn post_receives(&mut self, count: usize, len: usize) -> Result<(), Stop> {
-        let len = len.min(STRIDE);
+        let len = len.min(STRIDE - GRH);
         let mut requests = Vec::new();
         for slot in (0..SLOTS).filter(|&slot| self.receiving[slot].is_none()).take(count) {
             // SAFETY: the slot is not posted, and `new` checked the region's length.
             unsafe { slot_bytes(&mut self.regions.receive, slot) }.fill(POISON);
-            let buffer = buffer(&self.regions.receive, slot, len);
+            if let Some(cache) = self.adapter.cache() {
+                // SAFETY: as above.
+                unsafe { cache.before_receive(lines_of(&self.regions.receive, slot)) };
+            }
+            let buffer = buffer(&self.regions.receive, slot, GRH, len);
             requests.push(ReceiveRequest { id: WorkId::new(RECEIVE_ID | slot as u64), buffer });
         }
         // SAFETY: the slots are in the receive region, and are left alone while marked as posted.
@@ -279,9 +295,13 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
         for (slot, payload) in free.zip(payloads.iter().map(AsRef::as_ref)) {
             // SAFETY: the slot is not posted, and `new` checked the region's length.
             let bytes = unsafe { slot_bytes(&mut self.regions.send, slot) };
-            bytes[..payload.len()].copy_from_slice(payload);
+            bytes[PAYLOAD..][..payload.len()].copy_from_slice(payload);
+            if let Some(cache) = self.adapter.cache() {
+                // SAFETY: as above.
+                unsafe { cache.before_send(lines_of(&self.regions.send, slot)) };
+            }
             let id = WorkId::new(SEND_ID | slot as u64);
-            let buffer = buffer(&self.regions.send, slot, payload.len());
+            let buffer = buffer(&self.regions.send, slot, PAYLOAD, payload.len());
             requests.push(SendRequest { id, buffer, queue, address, remote_qpn, remote_qkey });
         }
         let taken = post(&mut self.adapter, &mut requests);
@@ -325,8 +345,17 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
         let slot = usize::try_from(id.get() ^ RECEIVE_ID).unwrap_or(SLOTS);
         let room = self.receiving.get_mut(slot).and_then(Option::take);
         let room = room.ok_or_else(|| not_posted("receive", id))?;
-        // SAFETY: the slot is in range, and its completion has been polled.
-        let bytes = unsafe { slot_bytes(&mut self.regions.receive, slot) };
+        if let Some(cache) = self.adapter.cache() {
+            // SAFETY: the slot is in range, and its completion has been polled.
+            unsafe { cache.after_receive(lines_of(&self.regions.receive, slot)) };
+        }
+        // SAFETY: as above.
+        let (before, bytes) = unsafe { slot_bytes(&mut self.regions.receive, slot) }.split_at(GRH);
+        let is_in_place = before.iter().all(|&byte| byte == POISON);
+        require!(
+            is_in_place,
+            "the device wrote before a receive buffer, which is aligned to only 4 bytes"
+        );
         let is_contained = bytes[room..].iter().all(|&byte| byte == POISON);
         require!(is_contained, "the device wrote past the end of a receive buffer");
         if let Ok(Received { len, .. }) = result {
@@ -374,6 +403,10 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
     pub fn expect(&mut self, payload: &[u8]) -> Result<Datagram, Stop> {
         let failed = |error| Stop::Failed(format!("a receive failed: {error}"));
         let datagram = self.next_arrived()?.map_err(failed)?;
+        let wrong = datagram.payload.iter().zip(payload).position(|(got, due)| got != due);
+        if let Some(position) = wrong.filter(|_| self.adapter.cache().is_some()) {
+            return Err(Hook::behind(&datagram.payload[position..], POISON).blame().into());
+        }
         let (got, due) = (datagram.payload.len(), payload.len());
         require!(datagram.payload == payload, "{due} bytes were due, and {got} other ones arrived");
         Ok(datagram)
@@ -413,11 +446,17 @@ impl<'a, A: Adapter + Management> Harness<'a, A> {
     /// read. A device that reads it later gets no answer.
     fn post_mad(&mut self, request: &Mad) -> Result<(), Stop> {
         let (mad, buffer) =
-            (mad_in(&self.regions.send), buffer(&self.regions.send, SLOTS, MAD_LEN));
+            (mad_in(&self.regions.send), buffer(&self.regions.send, SLOTS, 0, MAD_LEN));
         // SAFETY: `new` checked the region's length, and `buffer` names `mad`. That is written only
         // when nothing is pending, as `ask` and the loop below check.
         unsafe {
             mad.write(request.emit());
+            if let Some(cache) = self.adapter.cache() {
+                cache.before_send(cache::lines(
+                    self.regions.send.memory,
+                    SLOTS * STRIDE..SLOTS * STRIDE + MAD_LEN,
+                ));
+            }
             self.adapter.post_mad(self.port.sm_lid, &*mad, buffer);
         }
         for _ in 0..PATIENCE {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::attributes::{Event, Path, PortInfo, QueueConfig};
+use super::cache::Cache;
 use super::region::Regions;
 use super::work::{AddressHandle, Buffer, Completion, ReceiveRequest, SendRequest};
 use crate::{Error, Gid, Lid, PKey, Qpn};
@@ -19,6 +20,20 @@ pub const MAD_LEN: usize = 256;
 /// complete in order. A failed send stops its queue's sending, and a failed receive stops the
 /// whole queue pair; later sends are flushed until [`Adapter::restart_queue`].
 ///
+/// # Memory
+///
+/// A region is divided into slots, each of which starts and ends on a multiple of 64 bytes and has
+/// one owner at a time. So no cache line is shared between owners. A buffer lies in one slot, and may
+/// cross a page.
+///
+/// | Buffer | Starts | Length | The CPU | The device |
+/// |---|---|---|---|---|
+/// | Send | On a multiple of 4, usually 60 bytes into a line | Any, from 1 to the MTU | Writes the slot before the post | Reads the buffer, and may read the rest of its lines |
+/// | Receive | On a multiple of 4, usually 20 bytes into a line | A multiple of 4: 40 and the MTU | Reads **and writes** the slot between its completion and its next post | Writes only inside the buffer |
+/// | [Management datagram](Management) | On a multiple of 64 | 256 | Writes a request before the post, and reads an answer after the call | As that trait says |
+///
+/// From a post until its completion has been polled, the CPU touches no byte of the slot.
+///
 /// # Safety
 ///
 /// The implementer guarantees:
@@ -29,8 +44,8 @@ pub const MAD_LEN: usize = 256;
 /// - The device touches only the buffers of requests that are posted and not yet completed. It
 ///   writes only those of receives. [`Management`] says when it may touch a management datagram.
 /// - CPU writes made before a post are visible to the device, and the device's writes are visible
-///   to the CPU once [`Adapter::poll`] has returned the completion. Barriers and cache maintenance
-///   are the adapter's work.
+///   to the CPU once [`Adapter::poll`] has returned the completion. Barriers are the adapter's
+///   work. So is cache maintenance, which it may leave to its [`cache`](Adapter::cache).
 /// - A post returns no fewer requests than it accepted.
 /// - On drop, the device stops before the memory is released. If it cannot be stopped, the memory leaks.
 pub unsafe trait Adapter {
@@ -44,6 +59,12 @@ pub unsafe trait Adapter {
         sends: u32,
         receives: u32,
     ) -> Result<Regions, Error>;
+
+    /// The hooks that keep the CPU's cache and the regions in step, where DMA is not coherent. The
+    /// answer never changes. They cover each send, each receive and [`Management::post_mad`].
+    fn cache(&mut self) -> Option<&mut dyn Cache> {
+        None
+    }
 
     /// Reads the port's attributes afresh.
     fn port(&mut self) -> Result<PortInfo, Error>;

@@ -1,18 +1,21 @@
 //! An adapter with its two pools. Every work request is made here, from a pool slot.
 #![allow(unsafe_code)]
 
+use alloc::boxed::Box;
 use alloc::format;
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use super::cache::{self, LINE};
 use super::contract::{Adapter, MAD_LEN, Management};
+use super::loan::{Pledge, PoolsId};
 use super::mads::Mads;
 use super::pool::{MAD_SHARE, Owner, Pool, Receiving, Sending, Slot};
 use super::work::{
     AddressHandle, Completion, ReceiveRequest, Received, SendRequest, WorkError, WorkId,
 };
 use crate::wire::datagram::{ENCAPSULATION_LEN, GRH_LEN};
-use crate::{Error, ErrorKind, Lid, Mtu, QKey, Qpn};
+use crate::{Error, ErrorKind, Fault, Lid, Mtu, QKey, Qpn};
 
 /// Where an IP or ARP packet starts in its slot: on a cache line, with room before it for either
 /// side's headers.
@@ -56,7 +59,7 @@ pub struct Dma<A> {
     staged_receives: Vec<ReceiveRequest>,
     posted_sends: usize,
     /// Straight from the adapter, so that no other code can declare a slot finished.
-    completions: [Completion; BATCH],
+    completions: Box<[Completion; BATCH]>,
     unread: Range<usize>,
 }
 
@@ -65,7 +68,12 @@ impl<A: Adapter> Dma<A> {
         let slot_len = PACKET + mtu.bytes();
         let [send_bytes, receive_bytes] =
             [sends, receives].map(|slots| usize::from(slots).saturating_mul(slot_len + MAD_SHARE));
-        let regions = adapter.register(send_bytes, receive_bytes, sends.into(), receives.into())?;
+        let regions = adapter.register(send_bytes, receive_bytes, sends.into(), receives.into());
+        let regions = regions.map_err(|error| match error.kind() {
+            ErrorKind::Memory => error.with_fault(Fault::CannotRegister),
+            _ => error,
+        })?;
+        let memory = [regions.send.memory, regions.receive.memory];
         let divide = || {
             // SAFETY: the regions come from the adapter, which lives beside these three and is
             // never replaced. Each gets parts of its own.
@@ -82,8 +90,17 @@ impl<A: Adapter> Dma<A> {
                     "the adapter registered less than the {send_bytes} + {receive_bytes} bytes asked for"
                 ),
                 "give it more memory, or configure fewer slots",
-            ));
+            ).with_fault(Fault::CannotRegister));
         };
+        if let Some(cache) = adapter.cache() {
+            if !memory.iter().all(|region| region.addr().get().is_multiple_of(LINE)) {
+                let cause = "the adapter's regions do not start on a cache line";
+                let error = Error::new(ErrorKind::Memory, cause, "align them to 64 bytes");
+                return Err(error.with_fault(Fault::CannotRegister));
+            }
+            // SAFETY: they are the regions, and no slot has been taken yet.
+            unsafe { cache::check_cleaning(cache, memory) }?;
+        }
         Ok(Self {
             send,
             receive,
@@ -93,7 +110,7 @@ impl<A: Adapter> Dma<A> {
             staged_sends: Vec::with_capacity(sends.into()),
             staged_receives: Vec::with_capacity(BATCH),
             posted_sends: 0,
-            completions: [Completion::default(); BATCH],
+            completions: alloc::vec![Completion::default(); BATCH].try_into().expect("its length"),
             unread: 0..0,
         })
     }
@@ -105,6 +122,18 @@ impl<A: Adapter> Dma<A> {
     /// For its safe methods. This never leaves the crate: replacing the adapter would free the pools.
     pub fn control(&mut self) -> &mut A {
         &mut self.adapter
+    }
+
+    pub fn has_cache(&mut self) -> bool {
+        self.adapter.cache().is_some()
+    }
+
+    pub fn pools_id(&self) -> PoolsId {
+        PoolsId([self.send.address(), self.receive.address()])
+    }
+
+    pub fn is_pledged(&self, pledge: &Pledge) -> bool {
+        pledge.pools == self.pools_id()
     }
 
     pub fn staged_sends(&self) -> usize {
@@ -127,6 +156,10 @@ impl<A: Adapter> Dma<A> {
     fn request(&mut self, slot: Slot<Sending>, range: Range<usize>, to: Addressing) -> SendRequest {
         let Addressing { queue, address, remote_qpn, remote_qkey } = to;
         let id = work_id(SEND_TAG, slot.index());
+        if let Some(cache) = self.adapter.cache() {
+            // SAFETY: the slot is held, and `&mut self` excludes every view of it.
+            unsafe { cache.before_send(cache::lines(self.send.held(&slot), range.clone())) };
+        }
         let buffer = self.send.stage(slot, range);
         SendRequest { id, buffer, queue, address, remote_qpn, remote_qkey }
     }
@@ -173,6 +206,10 @@ impl<A: Adapter> Dma<A> {
     #[inline(always)]
     pub fn stage_receive(&mut self, slot: Slot<Receiving>) {
         let id = work_id(RECEIVE_TAG, slot.index());
+        if let Some(cache) = self.adapter.cache() {
+            // SAFETY: as in `request`.
+            unsafe { cache.before_receive(self.receive.held(&slot)) };
+        }
         let buffer = self.receive.stage(slot, self.receive_range.clone());
         self.staged_receives.push(ReceiveRequest { id, buffer });
     }
@@ -210,7 +247,7 @@ impl<A: Adapter> Dma<A> {
     /// Fetches a batch of completions, each of which is then given to [`Dma::finish`].
     pub fn fetch(&mut self) -> Result<usize, Error> {
         self.unread = 0..0;
-        let count = self.adapter.poll(&mut self.completions)?;
+        let count = self.adapter.poll(&mut self.completions[..])?;
         if count > BATCH {
             return Err(incoherent(format_args!("a poll for {BATCH} completions gave {count}")));
         }
@@ -228,7 +265,14 @@ impl<A: Adapter> Dma<A> {
             Completion::Received(id, received) => {
                 let fits = (GRH_LEN..=self.receive_range.len()).contains(&(received.len as usize));
                 let index = index_if(id, RECEIVE_TAG).filter(|_| fits)?;
-                Done::Received(self.receive.claim(index, Owner::Posted)?, received)
+                let slot = self.receive.claim(index, Owner::Posted)?;
+                if let Some(cache) = self.adapter.cache() {
+                    let lines =
+                        cache::lines(self.receive.held(&slot), GRH..GRH + received.len as usize);
+                    // SAFETY: as in `request`.
+                    unsafe { cache.after_receive(lines) };
+                }
+                Done::Received(slot, received)
             }
             Completion::Failed(id, error) => match index_if(id, RECEIVE_TAG) {
                 Some(index) => {
@@ -283,12 +327,10 @@ fn work_id(tag: u64, index: usize) -> WorkId {
     WorkId::new(tag << 16 | index as u64)
 }
 
-/// The verdict on anything that shows the CPU and the adapter to see different memory.
 #[cold]
 pub fn incoherent(evidence: core::fmt::Arguments<'_>) -> Error {
-    Error::new(
-        ErrorKind::Memory,
-        format!("DMA is not cache-coherent: {evidence}"),
-        "use ordinary RAM for the pools, and a platform or slot whose PCIe DMA is coherent",
-    )
+    let remedy = "use ordinary RAM for the pools, and a platform or slot whose PCIe DMA is coherent: \
+                  Linux's verbs cannot clean or invalidate the cache, and an adapter of your own \
+                  does so through Adapter::cache";
+    cache::incoherent(evidence, remedy)
 }

@@ -6,7 +6,7 @@
 use alloc::collections::VecDeque;
 use core::ptr::NonNull;
 
-use super::contract::{MAD_LEN, Management};
+use super::contract::{Adapter, MAD_LEN, Management};
 use super::region::Region;
 use super::work::Buffer;
 use crate::Lid;
@@ -49,7 +49,7 @@ impl Mads {
     }
 
     /// With too many unsent already the request is lost, and is counted when it times out.
-    pub(super) fn send(&mut self, adapter: &mut impl Management, to: Lid, mad: &Mad) {
+    pub(super) fn send(&mut self, adapter: &mut (impl Adapter + Management), to: Lid, mad: &Mad) {
         self.post_waiting(adapter);
         let is_posted = !self.has_waiting() && self.post(adapter, to, mad);
         if !is_posted && self.capacity + self.waiting.len() < MOST_REQUESTS {
@@ -63,7 +63,7 @@ impl Mads {
     }
 
     #[cold]
-    pub(super) fn post_waiting(&mut self, adapter: &mut impl Management) {
+    pub(super) fn post_waiting(&mut self, adapter: &mut (impl Adapter + Management)) {
         while let Some(&(to, mad)) = self.waiting.front()
             && self.post(adapter, to, &mad)
         {
@@ -72,7 +72,7 @@ impl Mads {
     }
 
     /// Returns whether a buffer was free.
-    fn post(&mut self, adapter: &mut impl Management, to: Lid, mad: &Mad) -> bool {
+    fn post(&mut self, adapter: &mut (impl Adapter + Management), to: Lid, mad: &Mad) -> bool {
         if adapter.pending_mads() >= self.capacity {
             return false;
         }
@@ -80,8 +80,15 @@ impl Mads {
         self.next = (self.next + 1) % self.capacity;
         // SAFETY: `new` checked that `capacity` buffers fit. This one was used longest ago, so its
         // request is not among the pending ones.
-        let bytes = unsafe { self.requests.memory.byte_add(offset).cast::<Mad>().as_mut() };
-        *bytes = *mad;
+        let memory = unsafe { self.requests.memory.byte_add(offset).cast::<Mad>() };
+        // SAFETY: as above. It starts and ends on a line, as the slots before it do.
+        let bytes = unsafe {
+            memory.write(*mad);
+            if let Some(cache) = adapter.cache() {
+                cache.before_send(NonNull::slice_from_raw_parts(memory.cast(), MAD_LEN));
+            }
+            memory.as_ref()
+        };
         let Region { address, lkey, .. } = self.requests;
         let buffer = Buffer::new(address.offset(offset), MAD_LEN as u32, lkey);
         // SAFETY: `buffer` names `bytes`, which only this function writes, after the check above.

@@ -7,6 +7,7 @@ use core::marker::PhantomData;
 use core::ops::Range;
 use core::ptr::NonNull;
 
+use super::loan::Loan;
 use super::region::Region;
 use super::work::Buffer;
 use crate::report::PoolUse;
@@ -35,6 +36,8 @@ pub(super) enum Owner {
     Free,
     /// Someone has its [`Slot`].
     Held,
+    /// Someone has its [`Loan`].
+    Lent,
     /// A work request names it, but the adapter has not taken that yet.
     Staged,
     Posted,
@@ -116,12 +119,33 @@ impl<D> Pool<D> {
     }
 
     #[inline]
-    fn held(&self, slot: &Slot<D>) -> NonNull<[u8]> {
+    pub(super) fn held(&self, slot: &Slot<D>) -> NonNull<[u8]> {
         // Holds for every slot of this pool. Checking keeps a slot of another link's pool harmless.
         assert!(self.owners[slot.index()] == Owner::Held);
         // SAFETY: the index is below the slot count, and `new` checked that all slots fit the region.
         let start = unsafe { self.region.memory.cast::<u8>().add(slot.index() * self.slot_len) };
         NonNull::slice_from_raw_parts(start, self.slot_len)
+    }
+
+    /// Only for a tray that has a pledge for this pool, and that never parts with the loan.
+    #[inline]
+    pub fn lend(&mut self, slot: Slot<D>) -> Loan<D> {
+        let (start, index) = (self.held(&slot).cast(), slot.0);
+        self.hand_over(slot, Owner::Lent);
+        Loan { start, len: self.slot_len as u32, index, direction: PhantomData }
+    }
+
+    #[inline]
+    pub fn take_back(&mut self, loan: Loan<D>) -> Slot<D> {
+        let start = self.address() + usize::from(loan.index) * self.slot_len;
+        let is_ours = loan.start.addr().get() == start;
+        is_ours.then(|| self.claim(loan.index, Owner::Lent)).flatten().expect("this pool's loan")
+    }
+
+    /// Where the CPU finds it.
+    #[inline]
+    pub(super) fn address(&self) -> usize {
+        self.region.memory.addr().get()
     }
 
     /// Gives up a slot, and describes part of it to the adapter.
@@ -161,13 +185,17 @@ impl<D> Pool<D> {
         self.owners.iter().filter(|&&other| other == owner).count()
     }
 
+    pub fn lent(&self) -> usize {
+        self.count(Owner::Lent)
+    }
+
     /// `parked` says how many of the held slots are waiting for the subnet administrator.
     pub fn usage(&self, parked: usize) -> PoolUse {
         PoolUse {
             slots: self.slots(),
             slot_bytes: self.slot_len + MAD_SHARE,
             free: self.count(Owner::Free),
-            held: self.count(Owner::Held) + self.count(Owner::Staged) - parked,
+            held: self.count(Owner::Held) + self.count(Owner::Staged) + self.lent() - parked,
             parked,
             posted: self.count(Owner::Posted),
         }
@@ -184,6 +212,6 @@ impl<D> Pool<D> {
         };
         self.free.iter().all(|&index| name(index, Owner::Free))
             && held.into_iter().all(|slot| name(slot.0, Owner::Held))
-            && unnamed.iter().all(|owner| matches!(owner, Owner::Staged | Owner::Posted))
+            && unnamed.iter().all(|owner| !matches!(owner, Owner::Free | Owner::Held))
     }
 }

@@ -9,7 +9,6 @@ use super::{messages, tx};
 use crate::MacAddress;
 use crate::adapter::Adapter;
 use crate::translate::icmp;
-use crate::wire::ethernet::ether_type;
 
 #[cold]
 pub fn run(parts: &mut Parts<impl Adapter>) {
@@ -24,7 +23,16 @@ pub fn run(parts: &mut Parts<impl Adapter>) {
             Some(Action::Ask(station, ip, asker)) => {
                 messages::ask(parts, parts.hosts.identity(station), ip, asker)
             }
-            Some(Action::Announce(station, ip)) => announce(parts, station, ip),
+            Some(Action::Announce(station, ip)) => {
+                announce_to(parts, station, ip, MacAddress::BROADCAST)
+            }
+            Some(Action::Introduce { guest, ip, to }) => {
+                messages::relay(parts, to, ip, announcement(&parts.hosts.stations()[guest], ip))
+            }
+            Some(Action::Inquire(guest)) => {
+                tx::search::inquire(parts, guest, parts.hosts.identity(guest).1)
+            }
+            Some(Action::Search(station, search)) => tx::search::search(parts, station, search),
             Some(Action::Query { partition, source, destination }) => {
                 messages::query(parts, partition, source, destination);
             }
@@ -39,19 +47,17 @@ pub fn run(parts: &mut Parts<impl Adapter>) {
     parts.cx.counters.addresses_forgotten += parts.hosts.take_forgotten_addresses();
 }
 
+/// Tells the fabric of an address, or one peer on it.
+pub fn announce_to(parts: &mut Parts<impl Adapter>, owner: StationId, ip: IpAddr, to: MacAddress) {
+    let write = announcement(&parts.hosts.stations()[owner], ip);
+    tx::send_own(parts, (owner, to), messages::discovery_type(ip), write);
+}
+
 /// A gratuitous ARP (RFC 5227 §2.3) or an unsolicited advertisement (RFC 4861 §7.2.6).
-fn announce(parts: &mut Parts<impl Adapter>, station: StationId, ip: IpAddr) {
-    let Station { mac, is_router, .. } = parts.hosts.stations()[station];
-    match ip {
-        IpAddr::V4(ip) => {
-            tx::send_own(parts, (station, MacAddress::BROADCAST), ether_type::ARP, |out| {
-                messages::arp_request(mac, ip, ip).emit(out)
-            })
-        }
-        IpAddr::V6(ip) => {
-            tx::send_own(parts, (station, MacAddress::BROADCAST), ether_type::IPV6, |out| {
-                icmp::unsolicited_advertisement(out, ip, mac, is_router)
-            })
-        }
+fn announcement(owner: &Station, ip: IpAddr) -> impl FnOnce(&mut [u8]) -> usize + use<> {
+    let Station { mac, is_router, .. } = *owner;
+    move |out| match ip {
+        IpAddr::V4(ip) => messages::arp_request(mac, ip, ip).emit(out),
+        IpAddr::V6(ip) => icmp::unsolicited_advertisement(out, ip, mac, is_router),
     }
 }

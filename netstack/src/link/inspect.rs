@@ -56,7 +56,7 @@ impl<A: Adapter + Management> Link<A> {
 
     /// Who has the slots.
     pub fn pools(&self) -> report::Pools {
-        let Parts { cx, fabric, .. } = &self.parts;
+        let Parts { cx, fabric, .. } = &*self.parts;
         report::Pools {
             send: cx.transport.send_pool().usage(fabric.parked_slots().len()),
             receive: cx.transport.receive_pool().usage(0),
@@ -70,17 +70,37 @@ impl<A: Adapter + Management> Link<A> {
 
     /// The Ethernet addresses on our side, the link's own first.
     pub fn stations(&self) -> impl Iterator<Item = report::Station> {
-        let Parts { cx, fabric, hosts, .. } = &self.parts;
-        hosts.stations().iter().map(|(id, &Station { partition, mac, .. })| {
+        let Parts { cx, fabric, hosts, .. } = &*self.parts;
+        hosts.stations().iter().map(|(id, &Station { partition, mac, traffic, .. })| {
             let qpn = fabric.queue(id).map(|queue| cx.transport.qpn(queue));
             let address = qpn.map(|qpn| LinkAddress::new(qpn, cx.transport.port().gid));
-            report::Station { vlan: fabric.partition(partition).vlan, mac, address }
+            report::Station { vlan: fabric.partition(partition).vlan, mac, address, traffic }
         })
     }
 
     /// The interfaces on the fabric that the link knows.
     pub fn peers(&self) -> impl Iterator<Item = report::Peer> {
         self.parts.fabric.peer_reports()
+    }
+
+    /// The IP addresses of the stations and the peers, as ARP and ND have shown them. They come in
+    /// no order, and one may come twice.
+    pub fn addresses(&self) -> impl Iterator<Item = report::Address> {
+        let Parts { fabric, hosts, claims, .. } = &*self.parts;
+        let of_stations = hosts.addresses().map(|(id, ip)| (hosts.identity(id), ip));
+        let of_peers = claims.holders().filter_map(|((partition, ip), peer)| {
+            Some(((partition, fabric.peers().get(peer)?.mac), ip))
+        });
+        let claimed = of_stations.chain(of_peers).map(|((partition, mac), ip)| report::Address {
+            vlan: fabric.partition(partition).vlan,
+            mac,
+            ip,
+        });
+        // A kernel that is busy with a peer does not ask again, so a successor hears no claim.
+        let resolved = self.peers().flat_map(|report::Peer { vlan, mac, .. }| {
+            hosts.resolved_to(vlan, mac).map(move |ip| report::Address { vlan, mac, ip })
+        });
+        claimed.chain(resolved)
     }
 
     /// The multicast groups that the link listens or sends to.

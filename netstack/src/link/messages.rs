@@ -28,6 +28,38 @@ pub fn arp_request(
     Arp { operation: arp::REQUEST, sender, sender_ip, target: MacAddress::default(), target_ip }
 }
 
+/// The EtherType of the protocol that resolves `ip`.
+pub fn discovery_type(ip: IpAddr) -> u16 {
+    if ip.is_ipv4() { ether_type::ARP } else { ether_type::IPV6 }
+}
+
+/// A request for `sought` as a host with this MAC and address would broadcast it. Linux names its
+/// MAC only in the answer to a solicitation that went to a group.
+pub fn write_solicitation(
+    out: &mut [u8],
+    (mac, own): (MacAddress, IpAddr),
+    sought: IpAddr,
+) -> usize {
+    match (own, sought) {
+        (IpAddr::V4(own), IpAddr::V4(sought)) => arp_request(mac, own, sought).emit(out),
+        (IpAddr::V6(own), IpAddr::V6(sought)) => {
+            icmp::neighbor_solicitation(out, own, icmp::solicited_node(sought), sought, mac)
+        }
+        _ => 0,
+    }
+}
+
+/// Gives one station ARP or ND about `ip` in another's name. The frame's source is the driver's, or
+/// a bridge would look for that other behind our port.
+pub fn relay(
+    parts: &mut Parts<impl Adapter>,
+    to: StationId,
+    ip: IpAddr,
+    write: impl FnOnce(&mut [u8]) -> usize,
+) {
+    deliver(parts, parts.hosts.identity(to), discovery_type(ip), |out, _| Some(write(out)));
+}
+
 /// Asks a MAC on the Ethernet side whether it has `ip`.
 #[cold]
 pub fn ask(

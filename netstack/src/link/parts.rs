@@ -3,7 +3,9 @@
 use alloc::vec::Vec;
 use core::net::IpAddr;
 
-use super::fabric::{Fabric, Joined, PeerId};
+use super::claims::Claims;
+use super::duty::Succession;
+use super::fabric::{Fabric, Joined, PeerId, can_be_peer};
 use super::hosts::{Basis, Hosts, LAST_CALL, Listening, Newcomer};
 use super::ids::{PartitionId, StationId};
 use super::inbox::Inbox;
@@ -14,17 +16,28 @@ use super::transport::{Context, QueueId};
 use crate::adapter::Adapter;
 use crate::translate::dhcp::Dhcp;
 use crate::translate::icmp;
-use crate::{DropReason, LinkAddress, MacAddress, Qpn};
+use crate::{DropReason, Guid, LinkAddress, MacAddress};
 
 /// The most MACs that one frame names: two in its header and two in ARP or ND.
 const STATIONS_A_FRAME: usize = 4;
+
+/// What DHCP client identifiers derive from. It stays when the port changes, and so do the leases.
+#[derive(Clone, Copy)]
+pub struct DhcpIdentity {
+    pub guid: Guid,
+    /// The caller chose it, so no heritage replaces it.
+    pub is_fixed: bool,
+}
 
 pub struct Parts<A> {
     pub cx: Context<A>,
     pub fabric: Fabric,
     pub hosts: Hosts,
+    pub claims: Claims,
     pub inbox: Inbox,
     pub dhcp: Dhcp,
+    pub dhcp_identity: DhcpIdentity,
+    pub succession: Succession,
     pub ticker: ReportTicker,
     pub policy: Policy,
     /// Holds a packet while it is acted on, which can touch the pool that it came in.
@@ -131,6 +144,7 @@ impl<A: Adapter> Parts<A> {
             // Listeners get time to answer the query that follows.
             self.fabric.postpone_expiry(partition, now + LAST_CALL * 4);
         }
+        self.settle();
     }
 
     /// Finds a peer or adds it.
@@ -140,12 +154,13 @@ impl<A: Adapter> Parts<A> {
         address: LinkAddress,
     ) -> Result<PeerId, DropReason> {
         let Self { cx, fabric, hosts, policy, .. } = self;
-        let is_reserved = address.qpn <= Qpn::MANAGEMENT || address.qpn == Qpn::MULTICAST;
-        if address.gid.is_multicast() || (is_reserved && policy.checks_sources) {
+        if address.gid.is_multicast() || (!can_be_peer(address) && policy.checks_sources) {
             return Err(DropReason::BadSource);
         }
         let is_taken = |mac| !policy.every_mac_is_a_station && hosts.find(partition, mac).is_some();
-        fabric.learn_peer(cx, partition, address, is_taken).ok_or(DropReason::BadSource)
+        let reason =
+            if fabric.is_standing_by() { DropReason::StandingBy } else { DropReason::BadSource };
+        fabric.learn_peer(cx, partition, address, is_taken).ok_or(reason)
     }
 
     pub fn listen(&mut self, station: StationId, group: IpAddr, basis: Basis) {

@@ -29,7 +29,7 @@ pub fn weigh_drop(
                 !matches!(kind, IPV4 | IPV6 | ARP)
             })
         }
-        DropReason::LinkDown | DropReason::NoStation => false,
+        DropReason::LinkDown | DropReason::NoStation | DropReason::StandingBy => false,
         // A slot that the adapter did not write can hold anything.
         _ => true,
     };

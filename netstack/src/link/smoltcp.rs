@@ -6,14 +6,14 @@ use core::fmt;
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::time::Instant;
 
-use super::Link;
 use super::ids::PartitionId;
 use super::inbox::Frame;
 use super::parts::Parts;
 use super::transport::Context;
+use super::{Link, tx};
 use crate::adapter::{Adapter, Management};
 use crate::dma::engine::PACKET;
-use crate::dma::pool::{Pool, Receiving, Sending};
+use crate::dma::pool::{Pool, Receiving, Sending, Slot};
 use crate::wire::arp::{self, Arp};
 use crate::wire::ethernet::{EthernetHeader, ether_type};
 use crate::{Counters, DropReason, MacAddress};
@@ -28,7 +28,7 @@ pub struct RxToken<'a>(&'a [u8]);
 /// A free slot of the send pool.
 pub struct TxToken<'a> {
     pool: &'a mut Pool<Sending>,
-    outbox: &'a mut VecDeque<Frame<Sending>>,
+    outbox: &'a mut VecDeque<Frame<Slot<Sending>>>,
     counters: &'a mut Counters,
 }
 
@@ -46,21 +46,41 @@ impl phy::RxToken for RxToken<'_> {
 
 impl phy::TxToken for TxToken<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, write: F) -> R {
-        let fits = len <= self.pool.slot_len() - FRAME;
-        let Some(slot) = fits.then(|| self.pool.take()).flatten() else {
-            // Only a caller that ignores the MTU gets here, and it must be lent a buffer all the same.
-            self.counters.count_drop(DropReason::TooBig);
-            return write(&mut alloc::vec![0; len]);
-        };
-        let bytes = FRAME..FRAME + len;
-        let frame = &mut self.pool.bytes_mut(&slot)[bytes.clone()];
-        // smoltcp skips some unused fields, such as that of an ICMP error (RFC 792), which would
-        // then carry bytes of the slot's last packet.
-        frame.fill(0);
-        let result = write(frame);
-        self.outbox.push_back(Frame { slot, bytes });
-        result
+        write_or_revoke(self, len, |frame| (write(frame), true))
     }
+}
+
+/// The frame, for as long as the link is borrowed.
+#[inline]
+pub fn frame_of(token: RxToken<'_>) -> &[u8] {
+    token.0
+}
+
+/// As the token's `consume`, but `write` also says whether the frame is to be sent after all.
+#[inline]
+pub fn write_or_revoke<R>(
+    TxToken { pool, outbox, counters }: TxToken<'_>,
+    len: usize,
+    write: impl FnOnce(&mut [u8]) -> (R, bool),
+) -> R {
+    let fits = len <= pool.slot_len() - FRAME;
+    let Some(slot) = fits.then(|| pool.take()).flatten() else {
+        // Only a caller that ignores the MTU gets here, and it must be lent a buffer all the same.
+        counters.count_drop(DropReason::TooBig);
+        return write(&mut alloc::vec![0; len]).0;
+    };
+    let bytes = FRAME..FRAME + len;
+    let frame = &mut pool.bytes_mut(&slot)[bytes.clone()];
+    // smoltcp skips some unused fields, such as that of an ICMP error (RFC 792), which would
+    // then carry bytes of the slot's last packet.
+    frame.fill(0);
+    let (result, is_wanted) = write(frame);
+    if is_wanted {
+        outbox.push_back(Frame { slot, bytes })
+    } else {
+        pool.release(slot)
+    }
+    result
 }
 
 /// Polling the smoltcp interface polls the link too. What smoltcp sends last leaves with the next
@@ -123,21 +143,40 @@ impl<A: Adapter + Management> phy::Device for Link<A> {
 }
 
 /// Looks at a multicast or broadcast frame before smoltcp does.
-fn prepare_group_frame(parts: &mut Parts<impl Adapter>, frame: &Frame<Receiving>, now: Instant) {
+fn prepare_group_frame(
+    parts: &mut Parts<impl Adapter>,
+    frame: &Frame<Slot<Receiving>>,
+    now: Instant,
+) {
     let Parts { cx, hosts, ticker, .. } = parts;
     let bytes = &mut cx.transport.receive_pool_mut().bytes_mut(&frame.slot)[frame.bytes.clone()];
     let Ok((header, header_len)) = EthernetHeader::parse(bytes) else { return };
     if header.source == hosts.driver_mac() {
-        ticker.expect_reports(now);
-    } else if (header.ether_type, header.vlan) == (ether_type::ARP, None)
-        && let Ok(heard) = Arp::<MacAddress>::parse(&bytes[header_len..])
-        && heard.sender_ip == heard.target_ip
-        && !hosts.has_address(PartitionId::UNTAGGED, heard.sender_ip.into())
-        && let Some(target_ip) = hosts.own_ipv4_address()
-    {
+        return ticker.expect_reports(now);
+    }
+    let is_arp = (header.ether_type, header.vlan) == (ether_type::ARP, None);
+    let Some(Ok(heard)) = is_arp.then(|| Arp::<MacAddress>::parse(&bytes[header_len..])) else {
+        return;
+    };
+    let owner = hosts.owner((PartitionId::UNTAGGED, heard.target_ip.into()));
+    match (owner, hosts.own_ipv4_address()) {
+        // smoltcp ignores a probe (RFC 5227 §2.1.1), whose sender would take the address for free.
+        (Some(owner), _) if heard.operation == arp::REQUEST && heard.sender_ip.is_unspecified() => {
+            let reply = Arp {
+                operation: arp::REPLY,
+                sender: hosts.identity(owner).1,
+                sender_ip: heard.target_ip,
+                target: heard.sender,
+                target_ip: heard.sender_ip,
+            };
+            tx::send_own(parts, (owner, heard.sender), ether_type::ARP, |out| reply.emit(out));
+        }
         // smoltcp learns only from ARP packets for its own address, so it would send to a restarted
         // peer's old queue pair for a minute. The peer's announcement is therefore made a reply.
-        let reply = Arp { operation: arp::REPLY, target: hosts.mac(), target_ip, ..heard };
-        reply.emit(&mut bytes[header_len..]);
+        (None, Some(target_ip)) if heard.sender_ip == heard.target_ip => {
+            let reply = Arp { operation: arp::REPLY, target: hosts.mac(), target_ip, ..heard };
+            reply.emit(&mut bytes[header_len..]);
+        }
+        _ => {}
     }
 }

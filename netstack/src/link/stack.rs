@@ -7,16 +7,16 @@ use smoltcp::time::{Duration, Instant};
 use super::hosts::RESPONSE_TIME;
 use super::inbox::Frame;
 use super::time::Timer;
-use crate::dma::pool::{Receiving, Sending};
+use crate::dma::pool::{Receiving, Sending, Slot};
 
 const REPORT_TICK: Duration = Duration::from_millis(125);
 
 /// The slots that smoltcp's tokens have named.
 pub struct Tokens {
     /// The frame that smoltcp was given last. Its token may be forgotten, so the link takes it back.
-    pub lent: Option<Frame<Receiving>>,
+    pub lent: Option<Frame<Slot<Receiving>>>,
     /// Frames that smoltcp has written, not yet converted.
-    pub written: VecDeque<Frame<Sending>>,
+    pub written: VecDeque<Frame<Slot<Sending>>>,
 }
 
 /// Keeps smoltcp polled while it answers a membership query, one group at a time. Its own `poll_at`

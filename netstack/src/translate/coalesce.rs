@@ -9,7 +9,7 @@ use crate::wire::dhcp::{CLIENT_PORT, SERVER_PORT};
 use crate::wire::ethernet::{EthernetHeader, ether_type};
 use crate::wire::ip::{Layout, MAX_LEN, UDP_CHECKSUM, UDP_HEADER_LEN, UDP_LEN, protocol, v4, v6};
 use crate::wire::virtio::Offload;
-use crate::wire::{array_at, put_u16, tcp, u16_at, u32_at};
+use crate::wire::{put_u16, tcp, u16_at, u32_at};
 
 /// The longest merged header: tagged Ethernet, IPv6, and TCP with 40 bytes of options.
 pub const MAX_HEADER: usize = EthernetHeader::TAGGED_LEN + v6::HEADER_LEN + 60;
@@ -18,38 +18,43 @@ pub const MAX_SEGMENTS: usize = 64;
 /// The flags that only the last segment may have.
 const ENDING: u8 = tcp::PSH | tcp::FIN;
 
-const ETHERNET: Fixed<{ EthernetHeader::LEN }> = Fixed::ALL;
-const IPV4: Fixed<{ v4::HEADER_LEN }> =
-    Fixed::ALL.except(v4::TOTAL_LEN, 2).except(v4::ID, 2).except(v4::CHECKSUM, 2);
-const IPV6: Fixed<{ v6::HEADER_LEN }> = Fixed::ALL.except(v6::PAYLOAD_LEN, 2);
-const TCP: Fixed<{ tcp::HEADER_LEN }> =
-    Fixed::ALL.except(tcp::SEQUENCE, 4).except(tcp::FLAGS, 1).except(tcp::CHECKSUM, 2);
+/// The fields in which segments differ, each with its length.
+const OWN_IPV4: &[(usize, usize)] = &[(v4::TOTAL_LEN, 2), (v4::ID, 2), (v4::CHECKSUM, 2)];
+const OWN_IPV6: &[(usize, usize)] = &[(v6::PAYLOAD_LEN, 2)];
+const OWN_TCP: &[(usize, usize)] = &[(tcp::SEQUENCE, 4), (tcp::FLAGS, 1), (tcp::CHECKSUM, 2)];
+const OWN_UDP: &[(usize, usize)] = &[(UDP_LEN, 2), (UDP_CHECKSUM, 2)];
 
-/// A mask of the bytes of a header that all segments share.
-struct Fixed<const N: usize>([u8; N]);
+/// The bytes of the headers that all segments share, as a mask.
+#[derive(Clone, Copy, Debug)]
+struct Shared([u8; MAX_HEADER]);
 
-impl<const N: usize> Fixed<N> {
-    const ALL: Self = Self([0xff; N]);
-
-    const fn except(mut self, field: usize, mut len: usize) -> Self {
-        while len > 0 {
-            len -= 1;
-            self.0[field + len] = 0;
-        }
-        self
+impl Shared {
+    #[inline(always)]
+    fn leave_out(&mut self, header: usize, fields: &[(usize, usize)]) {
+        fields.iter().for_each(|&(field, len)| self.0[header + field..][..len].fill(0));
     }
 
-    /// With no early exit, so that it compiles to a few vector operations.
+    /// Compares as many bytes as `first` has, with no early exit.
     #[inline(always)]
-    fn agrees(&self, first: &[u8], next: &[u8], offset: usize) -> bool {
-        let [first, next] = [first, next].map(|frame| array_at::<N>(frame, offset));
-        (0..N).fold(0, |differences, at| differences | (first[at] ^ next[at]) & self.0[at]) == 0
+    fn agrees(&self, first: &[u8], next: &[u8]) -> bool {
+        let (mask, next) = (&self.0[..first.len()], &next[..first.len()]);
+        let differ = |first: &[u8; 16], next: &[u8; 16], mask: &[u8; 16]| {
+            (u128::from_ne_bytes(*first) ^ u128::from_ne_bytes(*next)) & u128::from_ne_bytes(*mask)
+        };
+        let (Some(a), Some(b), Some(c)) =
+            (first.last_chunk(), next.last_chunk(), mask.last_chunk())
+        else {
+            return false;
+        };
+        let parts = first.as_chunks().0.iter().zip(next.as_chunks().0).zip(mask.as_chunks().0);
+        parts.fold(differ(a, b, c), |all, ((a, b), c)| all | differ(a, b, c)) == 0
     }
 }
 
 /// What may be merged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Merging {
+    Nothing,
     Tcp,
     /// For a host that can cut datagrams apart again.
     TcpAndUdp,
@@ -73,6 +78,14 @@ pub struct Run {
     /// Which of [`ENDING`] the last segment had.
     ending: u8,
     is_closed: bool,
+    shared: Shared,
+    /// These are the first segment's.
+    id: u16,
+    may_repeat_id: bool,
+    /// The sum of its IPv4 length, id and checksum.
+    own_sum: u16,
+    sequence: u32,
+    flags: u8,
 }
 
 impl Run {
@@ -105,8 +118,23 @@ impl Run {
         };
         let data = transport + header_len?;
         let segment_size = frame.len() - data;
-        (segment_size != 0).then(|| Self {
-            is_ipv4: layout.source.is_ipv4(),
+        if segment_size == 0 {
+            return None;
+        }
+        let (is_ipv4, is_tcp) = (layout.source.is_ipv4(), layout.protocol == protocol::TCP);
+        let mut shared = Shared([0xff; _]);
+        if is_ipv4 {
+            shared.leave_out(network, OWN_IPV4)
+        } else {
+            shared.leave_out(network, OWN_IPV6)
+        }
+        if is_tcp {
+            shared.leave_out(transport, OWN_TCP)
+        } else {
+            shared.leave_out(transport, OWN_UDP)
+        }
+        Some(Self {
+            is_ipv4,
             protocol: layout.protocol,
             pseudo_header: checksum::pseudo_header(
                 layout.source,
@@ -122,30 +150,35 @@ impl Run {
             total: segment_size,
             ending: 0,
             is_closed: false,
+            shared,
+            id: u16_at(packet, v4::ID),
+            // The id of a packet that cannot be fragmented need not move (RFC 6864).
+            may_repeat_id: u16_at(packet, v4::FRAGMENT) & v4::DONT_FRAGMENT != 0,
+            own_sum: own_sum(packet),
+            sequence: u32_at(message, tcp::SEQUENCE),
+            flags: if is_tcp { message[tcp::FLAGS] } else { 0 },
         })
     }
 
     /// Adds `next` if it continues the run that `first` started, and returns where its data starts.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, first: &[u8], next: &[u8]) -> Option<usize> {
         let size = next.len().checked_sub(self.data)?;
         if self.is_closed
             || first.len() != self.data + self.segment_size
             || !(1..=self.segment_size).contains(&size)
             || self.data + self.total + size > MAX_LEN
-            || !self.is_continued_by(first, next)
         {
             return None;
         }
-        if (self.segments == 1 && !self.is_intact(first)) || !self.is_intact(next) {
+        let ending = self.is_continued_by(&first[..self.data], next)?;
+        if (self.segments == 1 && !self.is_first_intact(first)) || !self.is_intact(next) {
             self.is_closed = true;
             return None;
         }
         self.segments += 1;
         self.total += size;
-        if self.protocol == protocol::TCP {
-            self.ending = next[self.transport + tcp::FLAGS] & ENDING;
-        }
+        self.ending = ending;
         self.is_closed =
             self.ending != 0 || size < self.segment_size || self.segments == MAX_SEGMENTS;
         Some(self.data)
@@ -203,45 +236,52 @@ impl Run {
         checksum::add(self.pseudo_header, len as u16)
     }
 
-    #[inline]
-    fn is_continued_by(&self, first: &[u8], next: &[u8]) -> bool {
-        let (ip, segment) = (self.network, self.transport);
-        let same_network = if self.is_ipv4 {
-            let step = u16_at(next, ip + v4::ID).wrapping_sub(u16_at(first, ip + v4::ID));
-            // The id of a packet that cannot be fragmented need not move (RFC 6864).
-            let is_atomic = u16_at(first, ip + v4::FRAGMENT) & v4::DONT_FRAGMENT != 0;
-            (usize::from(step) == self.segments || (is_atomic && step == 0))
-                && usize::from(u16_at(next, ip + v4::TOTAL_LEN)) == next.len() - ip
-                && IPV4.agrees(first, next, ip)
+    /// Returns which of [`ENDING`] it has.
+    #[inline(always)]
+    fn is_continued_by(&self, headers: &[u8], next: &[u8]) -> Option<u8> {
+        let (packet, message) = (&next[self.network..], &next[self.transport..]);
+        let ip = &packet[..v4::HEADER_LEN];
+        let is_next_packet = if self.is_ipv4 {
+            let step = u16_at(ip, v4::ID).wrapping_sub(self.id);
+            (usize::from(step) == self.segments || (self.may_repeat_id && step == 0))
+                && usize::from(u16_at(ip, v4::TOTAL_LEN)) == packet.len()
         } else {
-            usize::from(u16_at(next, ip + v6::PAYLOAD_LEN)) == next.len() - segment
-                && IPV6.agrees(first, next, ip)
+            usize::from(u16_at(ip, v6::PAYLOAD_LEN)) == message.len()
         };
-        // The word before the IP header is the rest of a tag, if there is one.
-        let same_link =
-            ETHERNET.agrees(first, next, 0) && u32_at(first, ip - 4) == u32_at(next, ip - 4);
-        if !same_network || !same_link {
-            return false;
+        if !is_next_packet || !self.shared.agrees(headers, next) {
+            return None;
         }
         if self.protocol == protocol::UDP {
-            return u32_at(first, segment) == u32_at(next, segment)
-                && is_whole_datagram(&next[segment..]);
+            return is_whole_datagram(message).then_some(0);
         }
-        let (sequence, flags) = (segment + tcp::SEQUENCE, segment + tcp::FLAGS);
-        let [options, next_options] = [first, next]
-            .map(|frame| frame[segment + tcp::HEADER_LEN..self.data].as_chunks::<4>().0);
-        u32_at(next, sequence) == u32_at(first, sequence).wrapping_add(self.total as u32)
-            && next[flags] & !ENDING == first[flags]
-            && TCP.agrees(first, next, segment)
-            && options.iter().zip(next_options).all(|(word, next_word)| word == next_word)
+        let header = &message[..tcp::HEADER_LEN];
+        let follows =
+            u32_at(header, tcp::SEQUENCE) == self.sequence.wrapping_add(self.total as u32);
+        (follows && header[tcp::FLAGS] & !ENDING == self.flags)
+            .then_some(header[tcp::FLAGS] & ENDING)
     }
 
-    #[inline]
-    fn is_intact(&self, frame: &[u8]) -> bool {
-        let (network, segment) = frame[self.network..].split_at(self.ip_header_len());
-        (!self.is_ipv4 || checksum::sum(network) == VALID)
-            && checksum::add(self.pseudo_header(segment.len()), checksum::sum(segment)) == VALID
+    #[inline(never)]
+    fn is_first_intact(&self, first: &[u8]) -> bool {
+        let network = &first[self.network..self.transport];
+        (!self.is_ipv4 || checksum::sum(network) == VALID) && self.is_intact(first)
     }
+
+    /// For a frame that shares the rest of an intact first one's IPv4 header.
+    #[inline(always)]
+    fn is_intact(&self, frame: &[u8]) -> bool {
+        let message = &frame[self.transport..];
+        (!self.is_ipv4 || own_sum(&frame[self.network..]) == self.own_sum)
+            && checksum::add(self.pseudo_header(message.len()), checksum::sum(message)) == VALID
+    }
+}
+
+/// Of the words of an IPv4 header in which segments differ.
+#[inline(always)]
+fn own_sum(packet: &[u8]) -> u16 {
+    let header = &packet[..v4::HEADER_LEN];
+    let word = |field| u16_at(header, field);
+    checksum::of_words([word(v4::TOTAL_LEN), word(v4::ID), word(v4::CHECKSUM)])
 }
 
 /// Whether a UDP datagram fills its packet, and has a checksum that can be verified.

@@ -46,6 +46,17 @@ pub fn unsolicited_advertisement(
     neighbor_message(buf, (target, ALL_NODES), (nd::NEIGHBOR_ADVERTISEMENT, flags), target, option)
 }
 
+/// In Ethernet form: the answer of `target`'s owner to a solicitation from `asker`.
+pub fn solicited_advertisement(
+    buf: &mut [u8],
+    target: Ipv6Addr,
+    asker: Ipv6Addr,
+    mac: MacAddress,
+) -> usize {
+    let kind = (nd::NEIGHBOR_ADVERTISEMENT, nd::SOLICITED_FLAG | nd::OVERRIDE_FLAG);
+    neighbor_message(buf, (target, asker), kind, target, Some((nd::TARGET_ADDRESS, mac)))
+}
+
 fn neighbor_message(
     buf: &mut [u8],
     ends: (Ipv6Addr, Ipv6Addr),

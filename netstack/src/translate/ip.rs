@@ -56,9 +56,6 @@ pub struct Plain {
 #[inline(always)]
 pub fn plain(ether_type: u16, packet: &[u8]) -> Option<Plain> {
     const WITHOUT_OPTIONS: u8 = 0x45;
-    const V4_PROTOCOL: usize = 9;
-    const V4_SOURCE: usize = 12;
-    const V6_SOURCE: usize = 8;
     let (source, len, protocol, least) = match ether_type {
         ether_type::IPV4 => {
             let head: &[u8; v4::HEADER_LEN + UDP_HEADER_LEN] = packet.first_chunk()?;
@@ -66,13 +63,13 @@ pub fn plain(ether_type: u16, packet: &[u8]) -> Option<Plain> {
             if head[0] != WITHOUT_OPTIONS || is_dhcp_port(port) {
                 return None;
             }
-            let source = PackedIp(0xffff << 32 | u128::from(u32_at(head, V4_SOURCE)));
-            (source, usize::from(u16_at(head, v4::TOTAL_LEN)), head[V4_PROTOCOL], head.len())
+            let source = PackedIp(0xffff << 32 | u128::from(u32_at(head, v4::SOURCE)));
+            (source, usize::from(u16_at(head, v4::TOTAL_LEN)), head[v4::PROTOCOL], head.len())
         }
         ether_type::IPV6 => {
             let head: &[u8; v6::HEADER_LEN] =
                 packet.first_chunk().filter(|head| head[0] >> 4 == 6)?;
-            let source = PackedIp(u128::from_be_bytes(array_at(head, V6_SOURCE)));
+            let source = PackedIp(u128::from_be_bytes(array_at(head, v6::SOURCE)));
             let len = head.len() + usize::from(u16_at(head, v6::PAYLOAD_LEN));
             (source, len, head[v6::NEXT_HEADER], head.len() + UDP_HEADER_LEN)
         }

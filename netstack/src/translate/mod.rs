@@ -10,6 +10,7 @@
 pub mod checksum;
 pub mod coalesce;
 pub mod dhcp;
+pub mod flow;
 pub mod icmp;
 pub mod ip;
 pub mod membership;

@@ -14,6 +14,7 @@ pub(super) const NEIGHBOR_SOLICITATION: u8 = 135;
 pub(super) const NEIGHBOR_ADVERTISEMENT: u8 = 136;
 pub(super) const REDIRECT: u8 = 137;
 pub(super) const ROUTER_FLAG: u8 = 0x80;
+pub(super) const SOLICITED_FLAG: u8 = 0x40;
 pub(super) const OVERRIDE_FLAG: u8 = 0x20;
 /// ff02::1:ff00:0/104.
 pub(super) const SOLICITED_NODES: u128 = 0xff02 << 112 | 0x1_ff00_0000;
@@ -59,7 +60,6 @@ pub fn summary(packet: &[u8]) -> Result<Discovery, DropReason> {
 /// The checks that a node makes before it believes a message (RFC 4861 §6.1, §7.1 and §8.1).
 pub fn validate<H: Hardware>(packet: &[u8]) -> Result<(), DropReason> {
     const HOP_LIMIT: usize = 7;
-    const SOLICITED_FLAG: u8 = 0x40;
     let (layout, Discovery { message, target, .. }, options) = parse(packet)?;
     let [source_address, _] = survey::<H>(&packet[..layout.len], options)?.addresses;
     let (Layout { source, destination, .. }, body) = (layout, layout.payload(packet));
@@ -120,12 +120,12 @@ pub fn to_ethernet(
     rewrite(buf, len, map)
 }
 
-/// Replaces InfiniBand addresses by others.
-pub fn readdress(
+/// Replaces addresses by others of the same kind, or with `None` leaves their options out.
+pub fn readdress<H: Hardware>(
     packet: &mut [u8],
-    mut map: impl FnMut(LinkAddress) -> LinkAddress,
+    map: impl FnMut(Role, H) -> Option<H>,
 ) -> Result<usize, DropReason> {
-    rewrite(packet, packet.len(), |_, address| Some(map(address)))
+    rewrite(packet, packet.len(), map)
 }
 
 /// Also gives the offset of the first option.

@@ -22,6 +22,23 @@ enum Pieces {
     FragmentedDatagrams(usize),
 }
 
+impl Pieces {
+    /// The words of the transport header that differ from piece to piece.
+    fn own_words(self) -> &'static [usize] {
+        match self {
+            Self::Segments => &[
+                tcp::SEQUENCE,
+                tcp::SEQUENCE + 2,
+                tcp::FLAGS - 1,
+                tcp::CHECKSUM,
+                tcp::URGENT_POINTER,
+            ],
+            Self::Datagrams | Self::FragmentedDatagrams(_) => &[UDP_LEN, UDP_CHECKSUM],
+            Self::Fragments => &[],
+        }
+    }
+}
+
 /// How one packet is to be cut. Offsets are into that packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Split {
@@ -35,11 +52,29 @@ pub struct Split {
     len: usize,
     /// How much data a piece holds; never 0.
     step: usize,
-    /// The sum of the pseudo-header, but for its length.
-    pseudo_header: u16,
+    /// The sum of what all pieces share of the IPv4 header.
+    network_sum: u16,
+    /// The same for the transport header and its pseudo-header.
+    transport_sum: u16,
 }
 
 impl Split {
+    /// The pieces that the packet's sender has left to be made, if any.
+    #[inline]
+    pub fn offloaded(
+        packet: &[u8],
+        offload: &Offload,
+        mtu: usize,
+    ) -> Option<Result<Self, DropReason>> {
+        let size = usize::from(offload.gso_size);
+        Some(match offload.segmentation() {
+            Offload::GSO_NONE => return None,
+            Offload::GSO_TCPV4 | Offload::GSO_TCPV6 => Self::tcp(packet, Some(size), mtu),
+            Offload::GSO_UDP_L4 => Self::udp(packet, size, mtu),
+            _ => Err(DropReason::MalformedOffload),
+        })
+    }
+
     /// Segments of at most `mss` bytes of data that fit `mtu`. The packet's checksums are not read.
     pub fn tcp(packet: &[u8], mss: Option<usize>, mtu: usize) -> Result<Self, DropReason> {
         let layout = Layout::parse(packet)?;
@@ -106,6 +141,8 @@ impl Split {
             return Err(DropReason::TooBig);
         }
         let destination = layout.final_destination(packet);
+        let pseudo_header = checksum::pseudo_header(layout.source, destination, layout.protocol, 0);
+        let (network, transport) = packet[..data].split_at(layout.transport);
         Ok(Self {
             pieces,
             is_ipv4,
@@ -114,7 +151,8 @@ impl Split {
             data,
             len: layout.len,
             step,
-            pseudo_header: checksum::pseudo_header(layout.source, destination, layout.protocol, 0),
+            network_sum: sum_without(network, &[v4::TOTAL_LEN, v4::ID, v4::CHECKSUM]),
+            transport_sum: checksum::add(pseudo_header, sum_without(transport, pieces.own_words())),
         })
     }
 
@@ -145,7 +183,47 @@ impl Split {
 
     /// Writes piece `index` of the packet that this was made from, and returns its length: 0 if
     /// there is no such piece or it does not fit `out`.
+    #[inline(always)]
     pub fn write(&self, packet: &[u8], index: usize, out: &mut [u8]) -> usize {
+        self.write_with(
+            packet,
+            index,
+            out,
+            #[inline(always)]
+            |out, data, _| checksum::copy_and_sum(out, data),
+        )
+    }
+
+    /// Where the data starts, if the pieces are TCP segments.
+    pub fn tcp_data(&self) -> Option<usize> {
+        (self.pieces == Pieces::Segments).then_some(self.data)
+    }
+
+    /// As [`Self::write`] for TCP, where only the headers of `packet` are real. `fetch` copies the
+    /// data that is at an offset.
+    #[inline(always)]
+    pub fn write_fetched(
+        &self,
+        packet: &[u8],
+        index: usize,
+        out: &mut [u8],
+        fetch: impl FnOnce(usize, &mut [u8]),
+    ) -> usize {
+        self.write_with(packet, index, out, |out, _, at| {
+            fetch(at, out);
+            checksum::sum(out)
+        })
+    }
+
+    /// `copy_and_sum` is given the place for a piece's data, that data, and its offset.
+    #[inline(always)]
+    fn write_with(
+        &self,
+        packet: &[u8],
+        index: usize,
+        out: &mut [u8],
+        copy_and_sum: impl FnOnce(&mut [u8], &[u8], usize) -> u16,
+    ) -> usize {
         if packet.len() < self.len {
             return 0;
         }
@@ -170,30 +248,23 @@ impl Split {
             finish_fragment(network, &packet[..self.data], offset, is_last);
             return len;
         }
-        if self.is_ipv4 {
-            put_u16(network, v4::ID, u16_at(packet, v4::ID).wrapping_add(index as u16));
-            put_u16(network, v4::CHECKSUM, 0);
+        if let Some(header) =
+            network.first_chunk_mut::<{ v4::HEADER_LEN }>().filter(|_| self.is_ipv4)
+        {
+            let id = u16_at(packet, v4::ID).wrapping_add(index as u16);
+            put_u16(header, v4::ID, id);
+            put_u16(header, v4::CHECKSUM, !checksum::of_words([self.network_sum, len as u16, id]));
         }
         let transport_len = (transport.len() + data.len()) as u16;
+        let data_sum = copy_and_sum(out_data, data, self.data + offset);
+        let shared = checksum::of_words([self.transport_sum, transport_len, data_sum]);
         if self.pieces == Pieces::Segments {
-            advance_tcp(transport, offset, is_last);
-            put_u16(transport, tcp::CHECKSUM, 0);
+            let own = advance_tcp(transport, &packet[self.transport..], offset, is_last);
+            put_u16(transport, tcp::CHECKSUM, !checksum::add(shared, own));
         } else {
             put_u16(transport, UDP_LEN, transport_len);
-            put_u16(transport, UDP_CHECKSUM, 0);
-        }
-        // The data comes between writing the headers and summing them: reading a word whose parts
-        // were only just written stalls the processor.
-        let pseudo_header = checksum::add(self.pseudo_header, transport_len);
-        let outside = checksum::add(pseudo_header, checksum::copy_and_sum(out_data, data));
-        let value = !checksum::add(outside, checksum::sum(transport));
-        if self.pieces == Pieces::Segments {
-            put_u16(transport, tcp::CHECKSUM, value);
-        } else {
+            let value = !checksum::add(shared, transport_len);
             put_u16(transport, UDP_CHECKSUM, checksum::for_udp(value));
-        }
-        if self.is_ipv4 {
-            put_u16(network, v4::CHECKSUM, !checksum::sum(network));
         }
         len
     }
@@ -225,14 +296,14 @@ impl Split {
         let (udp, first) = body.split_at_mut(UDP_HEADER_LEN);
         udp.copy_from_slice(&packet[self.transport..self.data]);
         put_u16(udp, UDP_LEN, datagram_len as u16);
-        put_u16(udp, UDP_CHECKSUM, 0);
-        let parts = [datagram_len as u16, checksum::sum(udp), checksum::sum(data)];
-        let sum = parts.into_iter().fold(self.pseudo_header, checksum::add);
+        let len_word = datagram_len as u16;
+        let sum = checksum::of_words([self.transport_sum, len_word, len_word, checksum::sum(data)]);
         put_u16(udp, UDP_CHECKSUM, checksum::for_udp(!sum));
         first.copy_from_slice(&data[..first.len()]);
         Some(len)
     }
 
+    #[inline(always)]
     fn copy_headers(&self, packet: &[u8], headers: &mut [u8], len: usize) {
         if self.jumbo == 0 {
             headers.copy_from_slice(&packet[..self.data]);
@@ -249,18 +320,26 @@ impl Split {
     }
 }
 
-/// Makes the packet's TCP header that of the segment whose data starts at `offset`.
-fn advance_tcp(header: &mut [u8], offset: usize, is_last: bool) {
-    let mut flags = header[tcp::FLAGS];
+fn sum_without(header: &[u8], words: &[usize]) -> u16 {
+    words.iter().fold(checksum::sum(header), |sum, &at| checksum::add(sum, !u16_at(header, at)))
+}
+
+/// Makes a copy of the `original` TCP header that of the segment whose data starts at `offset`.
+/// Returns the sum of the words that this can change.
+#[inline(always)]
+fn advance_tcp(header: &mut [u8], original: &[u8], offset: usize, is_last: bool) -> u16 {
+    let (header, original) = (&mut header[..tcp::HEADER_LEN], &original[..tcp::HEADER_LEN]);
+    let (mut flags, mut sequence) = (original[tcp::FLAGS], u32_at(original, tcp::SEQUENCE));
+    let mut urgent = u16_at(original, tcp::URGENT_POINTER);
     if offset != 0 {
         // A SYN takes a sequence number of its own.
         let advance = offset + usize::from(flags & tcp::SYN != 0);
-        let sequence = u32_at(header, tcp::SEQUENCE).wrapping_add(advance as u32);
+        sequence = sequence.wrapping_add(advance as u32);
         put(header, tcp::SEQUENCE, &sequence.to_be_bytes());
         flags &= !(tcp::SYN | tcp::CWR);
         if flags & tcp::URG != 0 {
-            let urgent = usize::from(u16_at(header, tcp::URGENT_POINTER)).saturating_sub(advance);
-            put_u16(header, tcp::URGENT_POINTER, urgent as u16);
+            urgent = usize::from(urgent).saturating_sub(advance) as u16;
+            put_u16(header, tcp::URGENT_POINTER, urgent);
             if urgent == 0 {
                 flags &= !tcp::URG;
             }
@@ -270,6 +349,8 @@ fn advance_tcp(header: &mut [u8], offset: usize, is_last: bool) {
         flags &= !(tcp::FIN | tcp::PSH);
     }
     header[tcp::FLAGS] = flags;
+    let flags = u16::from_be_bytes([original[tcp::FLAGS - 1], flags]);
+    checksum::of_words([(sequence >> 16) as u16, sequence as u16, flags, urgent])
 }
 
 /// Makes a copy of the `original` header that of the fragment whose data starts at `offset`.

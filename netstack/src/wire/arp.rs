@@ -10,6 +10,8 @@ use crate::{DropReason, LinkAddress, MacAddress};
 
 pub const REQUEST: u16 = 1;
 pub const REPLY: u16 = 2;
+/// RFC 903. A hypervisor sends one in the name of a guest that has arrived.
+pub const REVERSE_REQUEST: u16 = 3;
 
 const FIXED_LEN: usize = 8;
 

@@ -59,3 +59,10 @@ pub struct Envelope {
     pub qkey: QKey,
     pub grh: Option<Grh>,
 }
+
+/// IPoIB's header: the type and two reserved bytes (RFC 4391 §6).
+#[inline(always)]
+pub const fn encapsulation(ether_type: u16) -> [u8; ENCAPSULATION_LEN] {
+    let [high, low] = ether_type.to_be_bytes();
+    [high, low, 0, 0]
+}

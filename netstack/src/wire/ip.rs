@@ -24,7 +24,9 @@ pub mod v4 {
     pub const TOTAL_LEN: usize = 2;
     pub const ID: usize = 4;
     pub const FRAGMENT: usize = 6;
+    pub const PROTOCOL: usize = 9;
     pub const CHECKSUM: usize = 10;
+    pub const SOURCE: usize = 12;
     pub const DESTINATION: usize = 16;
 
     pub const DONT_FRAGMENT: u16 = 0x4000;
@@ -41,6 +43,7 @@ pub mod v6 {
     pub const HEADER_LEN: usize = 40;
     pub const PAYLOAD_LEN: usize = 4;
     pub const NEXT_HEADER: usize = 6;
+    pub const SOURCE: usize = 8;
     pub const MIN_MTU: usize = 1280;
 }
 

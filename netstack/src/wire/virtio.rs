@@ -68,6 +68,17 @@ impl Offload {
         self.flags & Self::NEEDS_CSUM != 0
     }
 
+    /// The start and the offset of a checksum that is still to be made, in the packet behind an
+    /// Ethernet header of `header_len`.
+    #[inline]
+    pub fn checksum_behind(&self, header_len: usize) -> Result<Option<(usize, usize)>, DropReason> {
+        if !self.needs_checksum() {
+            return Ok(None);
+        }
+        let start = usize::from(self.csum_start).checked_sub(header_len);
+        Ok(Some((start.ok_or(DropReason::MalformedOffload)?, self.csum_offset.into())))
+    }
+
     /// `gso_type` without [`Self::GSO_ECN`].
     #[inline]
     pub const fn segmentation(&self) -> u8 {

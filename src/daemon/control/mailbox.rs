@@ -9,6 +9,7 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender};
 
 use super::snapshot::Snapshot;
+use crate::daemon::event_loop::EventLoop;
 use crate::daemon::host::HostView;
 use crate::daemon::process::threads::Doorbell;
 
@@ -16,7 +17,7 @@ const QUEUE_LEN: usize = 8;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub enum Command {
-    Snapshot(Sender<Snapshot>),
+    Call(Box<dyn FnOnce(&mut EventLoop) + Send>),
     HostChanged(Arc<HostView>),
     /// Whether anything else may be listening to groups on the port.
     PortIsShared(bool),
@@ -45,10 +46,25 @@ impl Mailbox {
         self.doorbell.ring();
     }
 
+    /// Has the link's thread do `work` between two turns.
+    pub fn call(&self, work: impl FnOnce(&mut EventLoop) + Send + 'static) {
+        self.send(Command::Call(Box::new(work)));
+    }
+
+    /// As [`Mailbox::call`], and waits for the result. `None` if that takes too long, though the
+    /// work may still be done.
+    pub fn ask<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut EventLoop) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (sender, answer) = crossbeam_channel::bounded(1);
+        // It fails only if we have stopped waiting.
+        self.call(move |driver| drop(sender.try_send(work(driver))));
+        answer.recv_timeout(ANSWER_TIMEOUT).ok()
+    }
+
     pub fn ask_for_snapshot(&self) -> Option<Snapshot> {
-        let (sender, answer) = crossbeam_channel::bounded::<Snapshot>(1);
-        self.send(Command::Snapshot(sender));
-        let mut snapshot = answer.recv_timeout(ANSWER_TIMEOUT).ok()?;
+        let mut snapshot = self.ask(EventLoop::snapshot)?;
         // These may take a firmware command, and so are read by the thread that asks.
         snapshot.link.adapter_counters.extend(snapshot.device.port_wide_counters());
         Some(snapshot)

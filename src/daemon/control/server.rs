@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 
 use super::client::{Client, Request};
+use crate::daemon::process::threads::Doorbell;
 
 /// Past either limit, whoever has most connections loses one.
 const MOST_CLIENTS: usize = 32;
@@ -33,7 +34,9 @@ pub struct Protocol<S> {
 }
 
 struct Server<'a, S> {
-    listener: OwnedFd,
+    listener: &'a OwnedFd,
+    /// From then on new clients are a successor's.
+    is_retired: bool,
     protocol: &'a Protocol<S>,
     clients: Vec<Client>,
     /// Given up for a client when the process has no descriptor left, which is when it is needed.
@@ -42,24 +45,43 @@ struct Server<'a, S> {
     has_warned: bool,
 }
 
-/// Gives each connection one answer, and never returns. `listener` must not block.
-pub fn serve<S>(listener: OwnedFd, protocol: &Protocol<S>, status: impl Fn() -> Option<S>) {
+/// Gives each connection one answer. Once `retirement` has rung it takes no more, and returns when
+/// the last has gone. `listener` must not block.
+pub fn serve<S>(
+    listener: &OwnedFd,
+    retirement: &Doorbell,
+    protocol: &Protocol<S>,
+    status: impl Fn() -> Option<S>,
+) {
     let mut server = Server::new(listener, protocol);
-    loop {
-        server.wait();
+    while !server.is_retired || !server.clients.is_empty() {
+        server.wait(retirement);
         server.round(&status);
         thread::sleep(ROUND_INTERVAL);
     }
 }
 
 impl<'a, S> Server<'a, S> {
-    fn new(listener: OwnedFd, protocol: &'a Protocol<S>) -> Self {
+    fn new(listener: &'a OwnedFd, protocol: &'a Protocol<S>) -> Self {
         let (spare, next_status) = (listener.try_clone().ok(), Instant::now());
-        Self { listener, protocol, clients: Vec::new(), spare, next_status, has_warned: false }
+        let clients = Vec::new();
+        Self {
+            listener,
+            is_retired: false,
+            protocol,
+            clients,
+            spare,
+            next_status,
+            has_warned: false,
+        }
     }
 
-    fn wait(&self) {
-        let mut watched = vec![PollFd::new(&self.listener, PollFlags::IN)];
+    fn wait(&mut self, retirement: &Doorbell) {
+        let mut watched = Vec::new();
+        if !self.is_retired {
+            watched.push(PollFd::new(retirement, PollFlags::IN));
+            watched.push(PollFd::new(self.listener, PollFlags::IN));
+        }
         watched.extend(self.clients.iter().filter_map(Client::interest));
         let due = |it: &Client| match it.is_waiting() {
             true => self.next_status,
@@ -68,10 +90,13 @@ impl<'a, S> Server<'a, S> {
         let left = self.clients.iter().map(due).min().map(|due| due - Instant::now());
         // After an interruption or any other failure, the round just finds nothing to do.
         let _ = poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
+        self.is_retired = self.is_retired || !watched[0].revents().is_empty();
     }
 
     fn round(&mut self, status: impl Fn() -> Option<S>) {
-        self.accept();
+        if !self.is_retired {
+            self.accept();
+        }
         self.advance();
         let started = Instant::now();
         if started >= self.next_status && self.clients.iter().any(Client::is_waiting) {
@@ -99,7 +124,7 @@ impl<'a, S> Server<'a, S> {
     /// Takes so few that each gets a turn before later ones can push it out.
     fn accept(&mut self) {
         for _ in 0..MOST_CLIENTS / 2 {
-            match net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            match net::accept_with(self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
                 Ok(socket) => self.clients.push(Client::new(socket)),
                 Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
                     if !mem::replace(&mut self.has_warned, true) {
@@ -153,7 +178,7 @@ mod tests {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         listener.set_nonblocking(true).unwrap();
         let address = listener.local_addr().unwrap();
-        (Server::new(listener.into(), protocol), address)
+        (Server::new(Box::leak(Box::new(listener.into())), protocol), address)
     }
 
     fn connect(from_host: u8, server: SocketAddr, request: &[u8]) -> TcpStream {

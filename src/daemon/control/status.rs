@@ -1,8 +1,8 @@
 //! The JSON of `ipoib status --json`. Keys may be added, but never renamed or removed.
 
 use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
-use ipoib_netstack::report::{PoolUse, Probe};
-use ipoib_netstack::{Lid, LinkState};
+use ipoib_netstack::report::{Address, PoolUse, Probe, Traffic};
+use ipoib_netstack::{DropReason, Lid, LinkState, MacAddress};
 use serde_json::{Value, json};
 
 use super::snapshot::{Counts, Snapshot};
@@ -12,6 +12,8 @@ use crate::usage::with_flags;
 pub fn to_json(mut now: Snapshot) -> Value {
     now.link.peers.sort_by_key(|peer| (peer.vlan, peer.address.gid, peer.address.qpn));
     now.link.groups.sort_by_key(|group| (group.vlan, group.gid));
+    now.link.addresses.sort();
+    now.link.addresses.dedup();
     let link = &now.link;
     let (state, reason, cause, remedy) = explain(&now.state, &now.host);
     json!({
@@ -23,6 +25,7 @@ pub fn to_json(mut now: Snapshot) -> Value {
         "mac": now.mac.to_string(),
         "mtu": now.host.mtu,
         "offload": now.offload,
+        "threads": now.threads,
         "addresses": list(&now.host.addresses, |cidr| cidr.to_string().into()),
         "port": link.port.map(|port| json!({
             "state": port.state.to_string(),
@@ -33,6 +36,16 @@ pub fn to_json(mut now: Snapshot) -> Value {
             "mtu": port.mtu.bytes(),
             "rate": port.rate.to_string(),
         })),
+        "ports": list(&now.ports, |port| {
+            let (state, reason, cause, remedy) = explain(&port.state, &HostView::default());
+            json!({
+                "device": port.device.to_string(),
+                "named": port.named.to_string(),
+                "guid": port.guid.map(|guid| guid.to_string()),
+                "role": if port.is_active { "active" } else { "spare" },
+                "state": state, "reason": reason, "cause": cause, "remedy": remedy,
+            })
+        }),
         "dma_probe": link.probe.map(|probe| match probe {
             Probe::Verified(count) => format!("passed: {count} datagrams came back intact"),
             _ => "passed for sends only: a limited member cannot hear itself".into(),
@@ -55,6 +68,8 @@ pub fn to_json(mut now: Snapshot) -> Value {
             "mac": station.mac.to_string(),
             "qpn": station.address.map(|address| address.qpn.to_string()),
             "link_address": station.address.map(|address| address.to_string()),
+            "addresses": addresses_of(&link.addresses, station.vlan, station.mac),
+            "traffic": traffic(&station.traffic),
         })),
         "peers": list(&link.peers, |peer| json!({
             "vlan": peer.vlan,
@@ -63,6 +78,8 @@ pub fn to_json(mut now: Snapshot) -> Value {
             "qpn": peer.address.qpn.to_string(),
             "lid": peer.lid.map(Lid::get),
             "path": peer.path.to_string(),
+            "addresses": addresses_of(&link.addresses, peer.vlan, peer.mac),
+            "traffic": traffic(&peer.traffic),
         })),
         "groups": list(&link.groups, |group| json!({
             "vlan": group.vlan,
@@ -76,11 +93,26 @@ pub fn to_json(mut now: Snapshot) -> Value {
         "drops": now.drops(),
         "adapter_counters": link.adapter_counters,
         "capture": now.capture,
+        "vhost_user": now.guests,
     })
 }
 
 fn list<T>(items: &[T], describe: impl Fn(&T) -> Value) -> Value {
     items.iter().map(describe).collect()
+}
+
+fn addresses_of(sorted: &[Address], vlan: Option<u16>, mac: MacAddress) -> Value {
+    let rest = &sorted[sorted.partition_point(|it| (it.vlan, it.mac) < (vlan, mac))..];
+    let own = rest.iter().take_while(|it| (it.vlan, it.mac) == (vlan, mac));
+    own.map(|it| it.ip.to_string()).collect()
+}
+
+fn traffic(traffic: &Traffic) -> Value {
+    json!({
+        "sent_packets": traffic.sent_packets, "sent_bytes": traffic.sent_bytes,
+        "received_packets": traffic.received_packets, "received_bytes": traffic.received_bytes,
+        "dropped": traffic.dropped, "last_drop": traffic.last_drop.map(DropReason::name),
+    })
 }
 
 fn pool(pool: &PoolUse) -> Value {
@@ -91,7 +123,7 @@ fn pool(pool: &PoolUse) -> Value {
 }
 
 /// "up", "down" or "failed", and unless it is up, a stable name for why, the cause and the remedy.
-fn explain(
+pub(super) fn explain(
     state: &LinkState,
     host: &HostView,
 ) -> (&'static str, Option<&'static str>, Option<String>, Option<String>) {

@@ -2,23 +2,51 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixDatagram;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::{c_int, c_uint, c_ulong};
 
 use crate::daemon::host::InterfaceName;
 
+/// True until this process has a TAP that something in it owns.
+static HAS_NO_TAP: AtomicBool = AtomicBool::new(true);
+
+/// Takes a descriptor that this process was started with, if that is a TAP which still exists.
+pub fn reclaim(descriptor: RawFd) -> Option<OwnedFd> {
+    let mut request = request_for("");
+    // SAFETY: TUNGETIFF writes one `ifreq`, which outlives the call. Any other file refuses it.
+    check(unsafe { libc::ioctl(descriptor, libc::TUNGETIFF, &raw mut request) }).ok()?;
+    HAS_NO_TAP.swap(false, Ordering::Relaxed).then_some(())?;
+    // SAFETY: it is open and a TAP, and so far nothing here has owned one.
+    let tap = unsafe { OwnedFd::from_raw_fd(descriptor) };
+    rustix::io::fcntl_setfd(&tap, rustix::io::FdFlags::CLOEXEC).ok()?;
+    // systemd clears this flag when it passes a descriptor on.
+    rustix::io::ioctl_fionbio(&tap, true).ok()?;
+    Some(tap)
+}
+
 /// Creates the interface, or attaches to a persistent one.
-pub fn attach(tun: BorrowedFd<'_>, name: &InterfaceName, flags: c_int) -> io::Result<()> {
-    let mut request = request_for(name.as_str());
+pub fn attach(tun: BorrowedFd<'_>, name: &str, flags: c_int) -> io::Result<()> {
+    HAS_NO_TAP.store(false, Ordering::Relaxed);
+    let mut request = request_for(name);
     request.ifr_ifru.ifru_flags = flags as libc::c_short;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
     check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })
 }
 
+/// From now on the kernel sends nothing to this queue of several. It can still be written to.
+pub fn detach_queue(tun: BorrowedFd<'_>) -> io::Result<()> {
+    let mut request = request_for("");
+    request.ifr_ifru.ifru_flags = libc::IFF_DETACH_QUEUE as libc::c_short;
+    // SAFETY: TUNSETQUEUE reads one `ifreq`, which outlives the call.
+    check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETQUEUE, &raw const request) })
+}
+
 /// Attaches through tun-tap, which knows plain frames only.
 pub fn attach_plain(name: &InterfaceName) -> io::Result<OwnedFd> {
+    HAS_NO_TAP.store(false, Ordering::Relaxed);
     let tap = tun_tap::Iface::without_packet_info(name.as_str(), tun_tap::Mode::Tap)?;
     // SAFETY: `into_raw_fd` gives up the only ownership of an open descriptor.
     let tap = unsafe { OwnedFd::from_raw_fd(tap.into_raw_fd()) };
@@ -26,14 +54,26 @@ pub fn attach_plain(name: &InterfaceName) -> io::Result<OwnedFd> {
     Ok(tap)
 }
 
+/// The present name of the interface that `tun` is attached to, and its `IFF_` flags.
+pub fn attachment(tun: BorrowedFd<'_>) -> io::Result<(String, c_int)> {
+    HAS_NO_TAP.store(false, Ordering::Relaxed);
+    let mut request = request_for("");
+    // SAFETY: TUNGETIFF writes one `ifreq`, which outlives the call.
+    check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNGETIFF, &raw mut request) })?;
+    // SAFETY: every byte of the union is initialised, and any are valid for an integer.
+    let flags = unsafe { request.ifr_ifru.ifru_flags };
+    let name = request.ifr_name.map(|byte| byte as u8);
+    Ok((String::from_utf8_lossy(&name).trim_end_matches('\0').into(), flags.into()))
+}
+
 pub fn set_offloads(tun: BorrowedFd<'_>, offloads: c_uint) -> io::Result<()> {
     // SAFETY: TUNSETOFFLOAD takes its argument by value.
     check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETOFFLOAD, c_ulong::from(offloads)) })
 }
 
-pub fn set_persistent(tun: BorrowedFd<'_>) -> io::Result<()> {
+pub fn set_persistent(tun: BorrowedFd<'_>, persists: bool) -> io::Result<()> {
     // SAFETY: TUNSETPERSIST takes its argument by value.
-    check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1 as c_ulong) })
+    check(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, c_ulong::from(persists)) })
 }
 
 pub fn set_header_len(tun: BorrowedFd<'_>, len: usize) -> io::Result<()> {

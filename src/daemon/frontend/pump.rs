@@ -1,60 +1,53 @@
-//! Moves frames between the TAP and a link, in bounded batches and with no allocation.
+//! Moves frames between the TAP and a link, in bounded batches and with no allocation: by itself,
+//! or through a crew of threads. It gives any guests their turn too.
 
-use std::io::IoSlice;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::anyhow;
-use ipoib_netstack::internal::LinkExt;
-use ipoib_netstack::internal::translate::coalesce::Merging;
-use ipoib_netstack::internal::wire::virtio::Offload;
-use ipoib_netstack::{DropReason, Link, SendError};
-use rustix::io::{Errno, read, write, writev};
+use ipoib_netstack::internal::Lender;
+use ipoib_netstack::{DropReason, Link};
+use rustix::event::{PollFd, PollFlags};
 
+use super::crew::Crew;
+use super::guests::Guests;
+use super::reader::{Outgoing, Reader};
 use super::tap::{Tap, deleted};
+use super::writer::Writer;
 use crate::port::Port;
 use crate::runtime::Runtime;
 
-/// The largest IP packet, behind its virtio, Ethernet and two VLAN headers.
-const BUFFER_LEN: usize = Offload::LEN + 14 + 8 + 40 + 65_535;
-/// One turn's share in each direction, so that neither starves the other, or the link's timers.
+/// One turn's share, so that neither direction starves the other, or the link's timers.
 const FRAMES_PER_TURN: usize = 64;
-const DELIVERED_PER_TURN: usize = 512 * 1024;
-const SENT_PER_TURN: usize = 128 * 1024;
-/// Frames in one turn that count as a burst.
-const BURST: usize = 16;
-/// A yield this long gave the core to a busy process and not to a reader, so yielding pauses.
-const LONG_YIELD: Duration = Duration::from_millis(1);
-/// Room for the virtio header and all the slices that the link lends for one merged frame.
-const MOST_PARTS: usize = 128;
+const BYTES_PER_TURN: usize = 128 * 1024;
 
 pub struct Pump {
+    /// While there is one, it does all the reading and writing.
+    crew: Option<Crew>,
+    /// How many workers a crew is to have, and how long they poll before they sleep.
+    wanted: (usize, Duration),
+    reader: Reader,
+    writer: Writer,
+    /// The frame that the link has not taken in full.
+    unsent: Outgoing,
+    /// Those that a crew has left behind.
+    leftovers: Vec<Outgoing>,
+    pub guests: Option<Box<dyn Guests>>,
+    /// Whoever is last may find the link busy, so it changes each time that the first has sent.
+    are_guests_first: bool,
     tap: Tap,
-    /// What is merged on the way to the kernel, which is less than it offered once it has refused.
-    merging: Option<Merging>,
-    buffer: Box<[u8]>,
-    /// The frame in `buffer` that the link has not taken in full.
-    unsent: Option<Unsent>,
-    /// False once a read has found nothing, so that no system call is spent on asking again.
-    may_have_frames: bool,
-    next_yield: Instant,
-}
-
-#[derive(Clone, Copy)]
-struct Unsent {
-    len: usize,
-    next_piece: usize,
 }
 
 impl Pump {
     pub fn new(tap: Tap) -> Self {
-        let (merging, buffer) = (tap.merging(), vec![0; BUFFER_LEN].into());
         Self {
+            crew: None,
+            wanted: (0, Duration::ZERO),
+            reader: tap.reader(0, 1),
+            writer: tap.writer(),
+            unsent: Outgoing::new(),
+            leftovers: Vec::new(),
+            guests: None,
+            are_guests_first: false,
             tap,
-            merging,
-            buffer,
-            unsent: None,
-            may_have_frames: true,
-            next_yield: Instant::now(),
         }
     }
 
@@ -62,160 +55,154 @@ impl Pump {
         &self.tap
     }
 
-    /// Whether a frame is waiting for the send pool.
-    pub fn is_blocked(&self) -> bool {
-        self.unsent.is_some()
+    /// Lets `change` set the TAP's offloads and queues, among other things. It is for the time
+    /// before [`Pump::hire`].
+    pub fn change_tap<T>(&mut self, change: impl FnOnce(&mut Tap) -> T) -> T {
+        let result = change(&mut self.tap);
+        (self.reader, self.writer) = (self.tap.reader(0, 1), self.tap.writer());
+        result
+    }
+
+    /// From now on there are this many workers, whenever the link is on duty and lends slots.
+    pub fn hire(&mut self, workers: usize, busy_poll: Duration) {
+        self.wanted = (workers, busy_poll);
+    }
+
+    /// The threads that carry traffic at present.
+    pub fn threads(&self) -> usize {
+        1 + self.crew.as_ref().map_or(0, Crew::len)
     }
 
     /// Makes the next turn read the TAP.
     pub fn expect_frames(&mut self) {
-        self.may_have_frames = true;
+        self.reader.expect_frames();
     }
 
-    /// Returns whether anything moved.
+    /// Returns whether the caller may sleep, until one of [`Pump::watched`] is ready.
+    pub fn arm(&mut self) -> bool {
+        self.crew.as_mut().is_none_or(Crew::arm) && self.guests.as_mut().is_none_or(|it| it.arm())
+    }
+
+    pub fn watched(&self, runtime: &Runtime) -> impl Iterator<Item = PollFd<'_>> {
+        // While a frame waits for send slots, the next ones wait in the kernel.
+        let is_reading = self.unsent.is_empty() && !runtime.stands_by();
+        let frames = if is_reading { PollFlags::IN } else { PollFlags::empty() };
+        let queues = self.reader.watched(frames).filter(|_| self.crew.is_none());
+        let guests =
+            self.guests.iter().map(|it| PollFd::from_borrowed_fd(it.bell(), PollFlags::IN));
+        queues.chain(self.crew.iter().map(Crew::watched)).chain(guests)
+    }
+
+    /// Takes all the events that a sleep found on [`Pump::watched`].
+    pub fn wake(&mut self, events: PollFlags) -> anyhow::Result<()> {
+        if events.contains(PollFlags::ERR) {
+            return Err(deleted());
+        }
+        if !events.is_empty() {
+            self.expect_frames();
+            self.crew.iter().for_each(Crew::silence);
+            self.guests.iter().for_each(|guests| guests.silence());
+        }
+        Ok(())
+    }
+
+    /// Returns whether anything moved. While the runtime stands by, the TAP is another's to read.
     pub fn turn(&mut self, runtime: &mut Runtime) -> anyhow::Result<bool> {
+        let is_crew_due = self.wanted.0 > 0 && self.review_crew(runtime)?;
+        let is_on_duty = !runtime.stands_by();
+        // A crew can start only between frames.
+        let reads = is_on_duty && !is_crew_due;
         let Some(link) = runtime.link_mut() else {
-            let discarded = self.next_frame(|reason| runtime.count_drop(reason))?.is_some();
-            if discarded {
-                runtime.count_drop(DropReason::LinkDown);
-            }
-            return Ok(discarded);
+            let count = usize::from(self.next_frame(reads)?)
+                + self.guests.as_mut().map_or(0, |guests| guests.discard());
+            self.unsent.clear();
+            (0..count).for_each(|_| runtime.count_drop(DropReason::LinkDown));
+            return Ok(count > 0);
         };
-        let delivered = self.deliver(link);
-        // The host's stack may have queued an answer, such as an ACK, during the write.
-        self.may_have_frames |= delivered;
-        let sent = self.send(link)?;
-        link.flush();
-        Ok(delivered || sent)
-    }
-
-    fn deliver(&mut self, link: &mut Link<Port>) -> bool {
-        let tap = &self.tap;
-        let (mut frames, mut bytes, mut refused) = (0, 0, None);
-        while frames < FRAMES_PER_TURN && bytes < DELIVERED_PER_TURN && refused.is_none() {
-            let found = if let Some(merging) = self.merging {
-                link.receive_coalesced(merging, |offload, parts| {
-                    // Each merged UDP datagram takes room in the reader's socket, so each counts.
-                    if offload.gso_type == Offload::GSO_UDP_L4 {
-                        frames += parts.len() - 2;
-                    }
-                    let result = write_parts(tap, offload, parts);
-                    if result == Err(Errno::INVAL) && parts.len() > 1 {
-                        refused = Some(offload.gso_type);
-                    }
-                    result.map(|len| bytes += len).is_ok()
-                })
-            } else {
-                let taken = link.receive(|frame| match tap.merging().is_some() {
-                    true => write_parts(tap, &Offload::default(), &[frame]),
-                    false => write(tap, frame),
-                });
-                match taken {
-                    Some(Ok(len)) => bytes += len,
-                    Some(Err(_)) => link.count_drop(DropReason::HostRefused),
-                    None => {}
+        let mut has_moved = self.guests.as_mut().is_some_and(|guests| guests.deliver(link));
+        match &mut self.crew {
+            Some(crew) => has_moved |= crew.turn(link, &mut self.guests),
+            None => {
+                has_moved |= self.writer.deliver(link);
+                if has_moved {
+                    // The host's stack may have queued an answer, such as an ACK, during a write.
+                    self.expect_frames();
                 }
-                taken.is_some()
+            }
+        }
+        let first = self.are_guests_first;
+        for is_for_guests in [first, !first] {
+            let has_sent = match &mut self.guests {
+                Some(guests) if is_for_guests && is_on_duty => {
+                    guests.send(link, &mut self.writer).then(|| self.expect_frames()).is_some()
+                }
+                _ => !is_for_guests && self.crew.is_none() && self.send(link, reads)?,
             };
-            if !found {
-                break;
-            }
-            frames += 1;
+            self.are_guests_first ^= has_sent && is_for_guests == first;
+            has_moved |= has_sent;
         }
-        if let Some(gso_type) = refused {
-            self.stop_merging(gso_type);
-        }
-        if frames >= BURST {
-            self.let_readers_run();
-        }
-        frames > 0
+        self.guests.iter_mut().for_each(|guests| guests.end_turn(link));
+        link.flush();
+        Ok(has_moved || is_crew_due && self.crew.is_none() && self.unsent.is_empty())
     }
 
-    /// Some kernels accept the offloads, and then refuse each merged write. The link still has the
-    /// frames of this one.
-    #[cold]
-    fn stop_merging(&mut self, gso_type: u8) {
-        if self.merging == self.tap.merging() {
-            log::warn!(
-                "the kernel refuses merged frames, so it gets plain ones, which is slower; use \
-                 another kernel, or give --no-offload to silence this"
-            );
-        }
-        self.merging = (gso_type == Offload::GSO_UDP_L4).then_some(Merging::Tcp);
-    }
-
-    /// Yields after a burst. A program that shares this core must read before its socket overflows.
-    fn let_readers_run(&mut self) {
-        let start = Instant::now();
-        if start >= self.next_yield {
-            std::thread::yield_now();
-            let waited = start.elapsed();
-            if waited > LONG_YIELD {
-                self.next_yield = start + 3 * waited;
+    /// Starts or ends the crew. Either is done with nothing under way, so that flows keep their order.
+    /// Returns whether there should be one.
+    fn review_crew(&mut self, runtime: &mut Runtime) -> anyhow::Result<bool> {
+        let lender = runtime.link().filter(|link| link.lends() && !runtime.stands_by());
+        let is_due = lender.is_some();
+        if self.crew.as_ref().is_some_and(|crew| !lender.is_some_and(|link| crew.serves(link))) {
+            self.dismiss_crew(runtime)?;
+        } else if let Some(link) = lender
+            && self.crew.is_none()
+            && self.unsent.is_empty()
+            && self.leftovers.is_empty()
+        {
+            let (workers, busy_poll) = self.wanted;
+            match Crew::start(link, &self.tap, self.guests.as_deref(), workers, busy_poll) {
+                Ok(crew) => self.crew = Some(crew),
+                Err(error) => {
+                    log::warn!(
+                        "cannot start the worker threads: {error}, so one thread carries all \
+                         traffic; raise the limit of tasks (ulimit -u, or TasksMax=) or of open \
+                         files, and restart"
+                    );
+                    self.wanted.0 = 0;
+                }
             }
         }
+        Ok(is_due)
     }
 
-    fn send(&mut self, link: &mut Link<Port>) -> anyhow::Result<bool> {
+    /// The next turn starts another, if there should be one.
+    pub fn dismiss_crew(&mut self, runtime: &mut Runtime) -> anyhow::Result<()> {
+        if let Some(crew) = self.crew.take() {
+            self.leftovers = crew.dismiss(runtime)?;
+            self.expect_frames();
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, link: &mut Link<Port>, reads: bool) -> anyhow::Result<bool> {
         let (mut frames, mut bytes) = (0, 0);
-        while frames < FRAMES_PER_TURN && bytes < SENT_PER_TURN {
-            let Some(mut unsent) = self.next_frame(|reason| link.count_drop(reason))? else {
+        while frames < FRAMES_PER_TURN && bytes < BYTES_PER_TURN && self.next_frame(reads)? {
+            bytes += self.unsent.len();
+            frames += usize::from(self.unsent.send(link, &mut self.guests));
+            if !self.unsent.is_empty() {
                 break;
-            };
-            let (frame, first_piece) = (&self.buffer[..unsent.len], unsent.next_piece);
-            let result = if self.tap.merging().is_none() {
-                link.send(frame)
-            } else if let Ok(offload) = Offload::parse(frame) {
-                link.send_offloaded(&frame[Offload::LEN..], &offload, &mut unsent.next_piece)
-            } else {
-                link.count_drop(DropReason::MalformedOffload);
-                Ok(())
-            };
-            // Any other error is a drop, which the link has counted.
-            if result == Err(SendError::Busy) {
-                self.unsent = Some(unsent);
-                return Ok(frames > 0 || unsent.next_piece != first_piece);
             }
-            frames += 1;
-            bytes += unsent.len;
         }
         Ok(frames > 0)
     }
 
-    fn next_frame(
-        &mut self,
-        count_drop: impl FnOnce(DropReason),
-    ) -> anyhow::Result<Option<Unsent>> {
-        if self.unsent.is_some() || !self.may_have_frames {
-            return Ok(self.unsent.take());
+    /// Returns whether `unsent` has a frame.
+    #[inline]
+    fn next_frame(&mut self, reads: bool) -> anyhow::Result<bool> {
+        if self.unsent.is_empty()
+            && let Some(leftover) = self.leftovers.pop()
+        {
+            self.unsent = leftover;
         }
-        match read(&self.tap, &mut self.buffer[..]) {
-            // Of a longer frame the kernel reports the whole length; the link finds it truncated.
-            Ok(len) => Ok(Some(Unsent { len: len.min(BUFFER_LEN), next_piece: 0 })),
-            Err(Errno::AGAIN) => {
-                self.may_have_frames = false;
-                Ok(None)
-            }
-            // The kernel had no virtio header for the frame's kind of segmentation.
-            Err(Errno::INVAL) => {
-                count_drop(DropReason::MalformedOffload);
-                Ok(None)
-            }
-            Err(Errno::INTR) => Ok(None),
-            Err(Errno::BADFD | Errno::FAULT) => Err(deleted()),
-            Err(error) => {
-                Err(anyhow!("cannot read from the interface: {error}; start the driver again"))
-            }
-        }
+        Ok(!self.unsent.is_empty() || reads && self.reader.read(&mut self.unsent)?)
     }
-}
-
-fn write_parts(tap: &Tap, offload: &Offload, parts: &[&[u8]]) -> Result<usize, Errno> {
-    let header = offload.octets();
-    let mut slices = [IoSlice::new(&header); MOST_PARTS];
-    let slices = slices.get_mut(..=parts.len()).ok_or(Errno::MSGSIZE)?;
-    for (slice, part) in slices[1..].iter_mut().zip(parts) {
-        *slice = IoSlice::new(part);
-    }
-    writev(tap, slices)
 }

@@ -1,8 +1,9 @@
 //! What the kernel says of one interface.
 
-use ipoib_netstack::MacAddress;
+use ipoib_netstack::{Guid, LinkAddress, MacAddress};
 use netlink_packet_core::{Emitable, NlasIterator, Parseable, parse_mac, parse_u16, parse_u32};
 use netlink_packet_route::link::{LinkFlags, LinkHeader, Prop};
+use serde::{Deserialize, Serialize};
 
 use super::netlink::find;
 
@@ -10,14 +11,22 @@ use super::netlink::find;
 const IFLA_PROP_LIST: u16 = 52;
 const IFLA_TUN_TYPE: u16 = 3;
 const IFLA_TUN_PERSIST: u16 = 6;
+const IFLA_TUN_NUM_QUEUES: u16 = 8;
+const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
 const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
 const IFLA_BR_VLAN_FILTERING: u16 = 7;
 const IFLA_BRPORT_STATE: u16 = 1;
 const BR_STATE_FORWARDING: u8 = 3;
+// From linux/if_link.h, linux/ip.h and linux/ipv6.h.
+pub(super) const IFLA_INET_CONF: u16 = 1;
+const IFLA_INET6_CONF: u16 = 2;
+pub(super) const IPV4_DEVCONF_PROMOTE_SECONDARIES: u16 = 20;
+const DEVCONF_DISABLE_IPV6: u16 = 26;
 
 /// An interface of the calling thread's network namespace. It may be renamed meanwhile.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct HostInterface {
     pub(super) index: u32,
 }
@@ -27,16 +36,26 @@ pub struct Description {
     pub interface: HostInterface,
     pub name: String,
     pub mac: Option<MacAddress>,
+    /// If it is an interface of Linux's own IPoIB driver.
+    pub port_guid: Option<Guid>,
     pub mtu: usize,
     /// As `ip link set` leaves it.
     pub is_up: bool,
     pub has_carrier: bool,
+    /// The carrier as it was last set, which shows only while the interface is up.
+    pub is_carrier_on: bool,
     /// Whether the kernel has acted on its carrier. Until then it drops what is sent there.
     pub is_running: bool,
     pub kind: Kind,
+    /// How many queues are open, if it is a TAP that can have several.
+    pub tap_queues: Option<u32>,
+    pub master: Option<HostInterface>,
     /// The master that takes its frames, which a VRF does not.
     pub port: Option<(HostInterface, PortOf)>,
     pub alternative_names: Vec<String>,
+    pub has_ipv6: bool,
+    /// The sysctl `promote_secondaries`.
+    pub promotes_secondaries: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,24 +96,43 @@ impl Description {
             _ => None,
         });
         let name = String::from_utf8_lossy(find(all, libc::IFLA_IFNAME).unwrap_or_default());
-        let mac = find(all, libc::IFLA_ADDRESS).and_then(|mac| parse_mac(mac).ok());
+        let address = find(all, libc::IFLA_ADDRESS).unwrap_or_default();
         Some(Self {
             interface: HostInterface { index: header.index },
             name: name.trim_end_matches('\0').into(),
-            mac: mac.map(MacAddress::new),
+            mac: parse_mac(address).ok().map(MacAddress::new),
+            port_guid: address.try_into().ok().map(|it| LinkAddress::from_octets(it).gid.guid()),
             mtu: parse_u32(find(all, libc::IFLA_MTU)?).ok()? as usize,
             is_up: header.flags.contains(LinkFlags::Up),
             has_carrier: header.flags.contains(LinkFlags::LowerUp),
+            is_carrier_on: find(all, libc::IFLA_CARRIER) == Some(&[1]),
             is_running: header.flags.contains(LinkFlags::Running),
             kind: kind(all, info).unwrap_or_default(),
+            tap_queues: tap_queues(info),
+            master: interface(all, libc::IFLA_MASTER),
             port: interface(all, libc::IFLA_MASTER).zip(port_of(info)),
             alternative_names: names.collect(),
+            has_ipv6: sysctl(all, libc::AF_INET6, IFLA_INET6_CONF, DEVCONF_DISABLE_IPV6) == Some(0),
+            // IPv4 numbers them from 1.
+            promotes_secondaries: sysctl(
+                all,
+                libc::AF_INET,
+                IFLA_INET_CONF,
+                IPV4_DEVCONF_PROMOTE_SECONDARIES - 1,
+            )
+            .is_some_and(|it| it != 0),
         })
     }
 }
 
 fn interface(all: &[u8], attribute: u16) -> Option<HostInterface> {
     Some(HostInterface { index: parse_u32(find(all, attribute)?).ok()? })
+}
+
+/// One entry of the array in which a family tells the interface's sysctls.
+fn sysctl(all: &[u8], family: libc::c_int, array: u16, index: u16) -> Option<u32> {
+    let array = find(find(find(all, libc::IFLA_AF_SPEC)?, family as u16)?, array)?;
+    parse_u32(array.chunks(size_of::<u32>()).nth(index.into())?).ok()
 }
 
 fn kind(all: &[u8], info: &[u8]) -> Option<Kind> {
@@ -117,6 +155,13 @@ fn kind(all: &[u8], info: &[u8]) -> Option<Kind> {
         }
         _ => Kind::Other,
     })
+}
+
+fn tap_queues(info: &[u8]) -> Option<u32> {
+    let data = find(info, libc::IFLA_INFO_DATA)
+        .filter(|_| find(info, libc::IFLA_INFO_KIND) == Some(b"tun\0"))?;
+    let count = |attribute| parse_u32(find(data, attribute)?).ok();
+    count(IFLA_TUN_NUM_QUEUES)?.checked_add(count(IFLA_TUN_NUM_DISABLED_QUEUES)?)
 }
 
 fn port_of(info: &[u8]) -> Option<PortOf> {

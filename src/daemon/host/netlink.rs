@@ -124,7 +124,7 @@ impl Notifications {
     }
 
     /// Whether any has come since the last call whose first byte, its address family, `matters`.
-    pub fn take(&self, matters: impl Fn(u8) -> bool) -> bool {
+    pub fn take(&self, mut matters: impl FnMut(u8) -> bool) -> bool {
         let (mut start, mut has_changed) = ([0; NLMSG_HEADER_LEN + 1], false);
         for _ in 0..MAX_NOTIFICATIONS {
             match net::recv(&self.0, &mut start, RecvFlags::DONTWAIT) {

@@ -11,11 +11,12 @@ use ipoib_netstack::internal::HostFacts;
 use super::bridge::{self, Vlans};
 use super::description::HostInterface;
 use super::groups::GroupLists;
+use super::neighbours;
 use super::netlink::Notifications;
 use super::topology::{Obstacle, Topology};
 
 const MAX_ADDRESSES: usize = 1024;
-/// How often groups and guests are read. Kernels before 6.13 do not tell of groups, and a flood of
+/// How often groups, guests and neighbours are read. Kernels before 6.13 do not tell of groups, and a flood of
 /// MACs would tell of guests without end.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -45,6 +46,7 @@ pub struct Watch {
     layout: Option<Layout>,
     doubts_interfaces: bool,
     doubts_guests: bool,
+    doubts_neighbours: bool,
     next_poll: Instant,
 }
 
@@ -72,6 +74,7 @@ impl Watch {
             layout: None,
             doubts_interfaces: true,
             doubts_guests: true,
+            doubts_neighbours: true,
             next_poll: Instant::now(),
         })
     }
@@ -96,15 +99,23 @@ impl Watch {
         let is_due = self.next_poll <= Instant::now();
         if is_due {
             self.next_poll = Instant::now() + POLL_INTERVAL;
-            self.doubts_guests |= self.learning.take(|family| family == libc::AF_BRIDGE as u8);
+            let (mut guests, mut neighbours) = (false, false);
+            let is_lost = self.learning.take(|family| {
+                *if family == libc::AF_BRIDGE as u8 { &mut guests } else { &mut neighbours } = true;
+                false
+            });
+            self.doubts_guests |= guests || is_lost;
+            self.doubts_neighbours |= neighbours || is_lost;
         }
         self.doubts_interfaces |= self.changes.take(|_| true);
         if self.doubts_interfaces {
             let old = mem::replace(&mut self.layout, Layout::read(self.interface)?);
             if let Some((old, new)) = old.zip(self.layout.as_mut()) {
                 new.view.facts.guests = old.view.facts.guests;
+                new.view.facts.neighbours = old.view.facts.neighbours;
             }
-            (self.doubts_interfaces, self.doubts_guests) = (false, true);
+            (self.doubts_interfaces, self.doubts_guests, self.doubts_neighbours) =
+                (false, true, true);
         }
         let Some(Layout { view, tags, ports }) = &mut self.layout else {
             return Ok(is_up().map(|is_up| HostView {
@@ -119,6 +130,10 @@ impl Watch {
         if is_due && self.doubts_guests {
             view.facts.guests = bridge::guests(ports)?;
             self.doubts_guests = false;
+        }
+        if is_due && self.doubts_neighbours {
+            view.facts.neighbours = neighbours::read(tags)?;
+            self.doubts_neighbours = false;
         }
         Ok(Some(view.clone()))
     }

@@ -27,12 +27,19 @@ pub fn stop_on_signals(mailbox: &'static Mailbox) -> io::Result<()> {
     Ok(())
 }
 
-fn request_stop(mailbox: &Mailbox) {
+/// May be called from a signal handler.
+pub fn request_stop(mailbox: &Mailbox) {
     if !mailbox.is_stopping() {
         mailbox.stop();
         // SAFETY: it only reads the constant.
         unsafe { libc::setitimer(libc::ITIMER_REAL, &GRACE, ptr::null_mut()) };
     }
+}
+
+/// From now on a child that ends leaves no zombie.
+pub fn reap_children() {
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
 }
 
 fn is_ignored(signal: libc::c_int) -> bool {

@@ -32,10 +32,8 @@ impl Account {
         Ok(Self { name: name.into(), uid: Uid::from_raw(uid), gid: Gid::from_raw(gid) })
     }
 
-    /// Becomes this user for good, with no other group and no capability.
-    ///
-    /// Credentials belong to a thread, so this must come before a second thread is started.
-    pub fn assume(&self) -> anyhow::Result<()> {
+    /// Finds what would keep [`Account::assume`] from working.
+    pub fn check(&self) -> anyhow::Result<()> {
         let name = &self.name;
         if let Ok(threads) = std::fs::read_dir("/proc/self/task").map(Iterator::count) {
             ensure!(
@@ -44,10 +42,26 @@ impl Account {
                  privileged; start the driver as {name} with CAP_NET_ADMIN instead"
             );
         }
+        let needed = CapabilitySet::SETUID | CapabilitySet::SETGID;
+        let may = self.is_assumed() || thread::capabilities(None)?.effective.contains(needed);
+        may.then_some(()).with_context(|| self.refusal())
+    }
+
+    /// Becomes this user for good, with no other group and no capability.
+    ///
+    /// Credentials belong to a thread, so this must come before a second thread is started.
+    pub fn assume(&self) -> anyhow::Result<()> {
+        self.check()?;
         raise_locked_memory_limit();
-        self.switch().with_context(|| {
-            format!("cannot become {name}, which needs root, or CAP_SETUID and CAP_SETGID")
-        })
+        self.switch().with_context(|| self.refusal())
+    }
+
+    fn refusal(&self) -> String {
+        format!("cannot become {}, which needs root, or CAP_SETUID and CAP_SETGID", self.name)
+    }
+
+    fn is_assumed(&self) -> bool {
+        (process::getuid(), process::geteuid()) == (self.uid, self.uid)
     }
 
     fn switch(&self) -> io::Result<()> {
@@ -59,7 +73,7 @@ impl Account {
                 result => result?,
             }
         }
-        if (process::getuid(), process::geteuid()) != (self.uid, self.uid) {
+        if !self.is_assumed() {
             thread::set_thread_groups(&[])?;
             thread::set_thread_res_gid(self.gid, self.gid, self.gid)?;
             thread::set_thread_res_uid(self.uid, self.uid, self.uid)?;

@@ -20,6 +20,8 @@ const LOG_LEVEL: &str = "log-level";
 pub struct ConfigFile {
     pub settings: Settings,
     pub log_level: Option<log::Level>,
+    /// What they were read from.
+    pub text: String,
 }
 
 type Item<'a> = Spanned<DeValue<'a>>;
@@ -37,11 +39,15 @@ pub fn load(path: &Path) -> Result<ConfigFile, UsageError> {
         return Err(UsageError(format!("{name} is over 1 MiB; expected a configuration in TOML")));
     }
     // A byte-order mark can choose UTF-16 instead.
-    let text = tidy(&encoding_rs::UTF_8.decode(&bytes).0);
-    read(&text).map_err(|mistake| {
+    understand(path, &tidy(&encoding_rs::UTF_8.decode(&bytes).0))
+}
+
+/// `text` is what [`load`] has found at `path`.
+pub fn understand(path: &Path, text: &str) -> Result<ConfigFile, UsageError> {
+    read(text).map_err(|mistake| {
         let line =
             1 + text.bytes().take(mistake.span().start).filter(|&byte| byte == b'\n').count();
-        UsageError(format!("{name}, line {line}: {mistake}"))
+        UsageError(format!("{}, line {line}: {mistake}", path.display()))
     })
 }
 
@@ -67,7 +73,7 @@ fn read(text: &str) -> Result<ConfigFile, Mistake> {
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(written, _)| written.span().start);
 
-    let mut file = ConfigFile::default();
+    let mut file = ConfigFile { text: text.into(), ..ConfigFile::default() };
     let mut seen = Vec::new();
     for (written, item) in entries {
         let name = written.get_ref().replace('_', "-");
@@ -147,6 +153,8 @@ pub fn render(settings: &Settings) -> String {
         let texts = (key.get)(settings);
         let first = texts.first()?.clone();
         let value = match key.syntax {
+            // It was no list in the first release, whose readers expect what they got then.
+            _ if key.field == "device" && texts.len() == 1 => toml::Value::from(first).to_string(),
             _ if key.is_list => toml::Value::from(texts).to_string(),
             Syntax::Number | Syntax::Switch => first,
             _ => toml::Value::from(first).to_string(),

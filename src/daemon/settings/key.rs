@@ -7,6 +7,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use ipoib_netstack::{ClientId, Guid, MacAddress, PKey, Vlan};
 
+use super::LinkLocal;
 use crate::daemon::host::InterfaceName;
 use crate::memory::PoolMemory;
 use crate::port::DeviceName;
@@ -61,11 +62,11 @@ macro_rules! values {
 }
 
 values! {
-    String, InterfaceName, DeviceName, PoolMemory, ClientId => Text, |value| value;
+    String, InterfaceName, DeviceName, PoolMemory, ClientId, LinkLocal => Text, |value| value;
     IpNet, MacAddress, SocketAddr => Text, |value| value;
     PathBuf => Text, |path| path.display();
     Duration => Text, |duration| humantime::format_duration(*duration);
-    usize => Number, |number| number;
+    usize, u64 => Number, |number| number;
     PKey, Guid => Hexadecimal, |number| number;
     bool => Switch, |is_on| is_on;
     Vlan => VlanMapping, |vlan| format!("{}={}", vlan.id, vlan.pkey);

@@ -4,6 +4,10 @@
 mod declared;
 pub mod file;
 mod key;
-mod parse;
+mod link_local;
+pub mod parse;
 
+#[cfg(feature = "vhost-user")]
+pub use declared::MOST_GUEST_SOCKETS;
 pub use declared::Settings;
+pub use link_local::LinkLocal;

@@ -7,6 +7,8 @@ use std::time::Duration;
 use ipnet::IpNet;
 use ipoib_netstack::MacAddress;
 
+use crate::daemon::frontend::MOST_QUEUES;
+
 const STATIONS: RangeInclusive<usize> = 1..=65_536;
 const SLOTS: RangeInclusive<usize> = 4..=32_768;
 /// From the smallest MTU that IPv4 allows (RFC 791) to the largest of IPoIB's datagram mode.
@@ -32,8 +34,20 @@ pub fn stations(text: &str) -> Result<usize, String> {
     within(text, "a number of stations", STATIONS)
 }
 
+pub fn threads(text: &str) -> Result<usize, String> {
+    within(text, "a number of threads", 1..=1 + MOST_QUEUES)
+}
+
 pub fn slots(text: &str) -> Result<usize, String> {
     within(text, "a number of slots", SLOTS)
+}
+
+/// In decimal, or in hexadecimal as `lspci` and data sheets give one.
+pub fn offset(text: &str) -> Result<u64, String> {
+    let digits = text.trim().to_ascii_lowercase();
+    let number = digits.strip_prefix("0x").map_or(digits.parse(), |it| u64::from_str_radix(it, 16));
+    number
+        .map_err(|_| format!("`{text}` is not an offset; expected bytes, such as 65536 or 0x10000"))
 }
 
 /// Whether the account exists is the host's affair, and is found out at the start.

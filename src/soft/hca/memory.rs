@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use ipoib_netstack::adapter::{Buffer, DeviceAddress, LKey, Region, Regions};
 
@@ -49,7 +50,8 @@ impl Window {
 pub(super) struct Memory {
     send: Window,
     receive: Window,
-    _mapping: Mapping,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "it keeps the windows valid"))]
+    pub(super) mapping: Arc<Mapping>,
 }
 
 // SAFETY: the windows point into the mapping, which moves with them and belongs to no thread.
@@ -75,7 +77,7 @@ impl Memory {
         Ok(Self {
             send: window(send, send_address, key),
             receive: window(receive, receive_address, key ^ 0x5a00_0001),
-            _mapping: mapping,
+            mapping: mapping.into(),
         })
     }
 

@@ -1,7 +1,9 @@
 //! Posting sends, and reading them later, as a device does.
 
 use ipoib_netstack::Lid;
-use ipoib_netstack::adapter::{Buffer, Completion, MAD_LEN, PortState, SendRequest, WorkError};
+use ipoib_netstack::adapter::{
+    Buffer, Completion, MAD_LEN, PortState, SendRequest, WorkError, WorkId,
+};
 use ipoib_netstack::internal::wire::datagram::{Envelope, Grh};
 
 use super::tables::{PostedSend, QueueIndex, QueueState};
@@ -22,12 +24,26 @@ pub trait Wire {
 
     /// Carries a packet, or counts why not.
     fn carry(&mut self, envelope: &Envelope, payload: &[u8], counters: &mut Counters);
+
+    /// Carries further packets with the last one's envelope for as long as none must wait or is
+    /// lost, and returns how many. It only saves work, so a wire may take none.
+    fn carry_more<'a>(&mut self, _: &Envelope, _: impl FnMut() -> Option<&'a [u8]>) -> usize {
+        0
+    }
 }
 
 impl Hca {
     #[inline]
     pub fn post_send(&mut self, requests: &[SendRequest]) -> usize {
-        requests.iter().take_while(|request| self.accept_send(request, false)).count()
+        let mut taken = 0;
+        for run in requests.chunk_by(|one, other| one.queue == other.queue) {
+            let count = self.accept_sends(run, false);
+            taken += count;
+            if count < run.len() {
+                break;
+            }
+        }
+        taken
     }
 
     pub fn post_send_inline(&mut self, request: &SendRequest) -> bool {
@@ -40,7 +56,7 @@ impl Hca {
         let payload =
             memory.and_then(|memory| memory.readable(&request.buffer, &Faults::default()));
         let Some(payload) = payload.map(<[u8]>::to_vec) else { return false };
-        let accepted = self.accept_send(request, true);
+        let accepted = self.accept_sends(&[*request], true) == 1;
         if accepted {
             self.inline_payloads.insert(request.id, payload);
             self.counters.inline_sends += 1;
@@ -48,19 +64,18 @@ impl Hca {
         accepted
     }
 
+    /// For one or more requests to the same queue. Returns how many there was room for.
     #[inline(always)]
-    fn accept_send(&mut self, request: &SendRequest, is_inline: bool) -> bool {
-        let queue = self.queues.find(request.queue);
-        let is_full = |index| self.queues[index].outstanding >= self.queues[index].depth;
-        if self.send_credits == 0 || queue.is_some_and(is_full) {
-            return false;
+    fn accept_sends(&mut self, run: &[SendRequest], is_inline: bool) -> usize {
+        let (queue, mut count) = (self.queues.find(run[0].queue), run.len().min(self.send_credits));
+        if let Some(queue) = queue.map(|index| &mut self.queues[index]) {
+            count = count.min(queue.depth.saturating_sub(queue.outstanding) as usize);
+            queue.outstanding += count as u32;
         }
-        if let Some(queue) = queue {
-            self.queues[queue].outstanding += 1;
-        }
-        self.send_credits -= 1;
-        self.sends.push_back(PostedSend { request: *request, queue, is_inline, has_left: false });
-        true
+        self.send_credits -= count;
+        let posted = |&request| PostedSend { request, queue, is_inline, has_left: false };
+        self.sends.extend(run[..count].iter().map(posted));
+        count
     }
 
     /// A pending request to the subnet administrator, if `buffer` names one in the send region.
@@ -79,41 +94,55 @@ impl Hca {
     /// wire by sends to other destinations, but all complete in order.
     #[inline]
     pub fn transmit(&mut self, port: &Attributes, limit: usize, wire: &mut impl Wire) {
-        let mut waiting = 0;
-        for _ in 0..limit.min(self.sends.len()) {
-            let outcome = self.send_one(waiting, port, wire);
-            let PostedSend { request, queue, is_inline, has_left } = &mut self.sends[waiting];
-            let (id, queue, is_inline) = (request.id, *queue, *is_inline);
-            let completion = match outcome {
-                Ok(true) if waiting == 0 => Completion::Sent(id),
-                Ok(left) => {
-                    *has_left = left;
+        let (mut waiting, mut left) = (0, limit.min(self.sends.len()));
+        while left > 0 {
+            let outcome = self.send_from(waiting, if waiting == 0 { left } else { 1 }, port, wire);
+            left -= outcome.unwrap_or(1).max(1);
+            let PostedSend { queue, has_left, .. } = &mut self.sends[waiting];
+            match outcome {
+                Ok(count @ 1..) if waiting == 0 => self.complete_sends(count, Completion::Sent),
+                Ok(count) => {
+                    *has_left = count > 0;
                     waiting += 1;
-                    continue;
                 }
                 // Failing now would stop the queue and flush the earlier sends that still wait.
                 Err(_) if waiting > 0 => return,
-                Err(failure) => Completion::Failed(id, self.fail_send(queue, failure)),
-            };
-            if is_inline {
-                self.inline_payloads.remove(&id);
+                Err(failure) => {
+                    let queue = *queue;
+                    let error = self.fail_send(queue, failure);
+                    self.complete_sends(1, |id| Completion::Failed(id, error));
+                }
             }
-            self.sends.pop_front();
-            self.complete(completion, Origin::Send(queue));
         }
     }
 
-    /// Returns whether the send has left.
     #[inline(always)]
-    fn send_one(
+    fn complete_sends(&mut self, count: usize, completion: impl Fn(WorkId) -> Completion) {
+        for _ in 0..count {
+            let Some(PostedSend { request, queue, is_inline, .. }) = self.sends.pop_front() else {
+                return;
+            };
+            if is_inline {
+                self.inline_payloads.remove(&request.id);
+            }
+            self.complete(completion(request.id), Origin::Send(queue));
+        }
+    }
+
+    /// Returns how many have left: the send at `position`, and up to `most` in all if those behind
+    /// it differ only in their buffers.
+    #[inline(always)]
+    fn send_from(
         &mut self,
         position: usize,
+        most: usize,
         port: &Attributes,
         wire: &mut impl Wire,
-    ) -> Result<bool, Failure> {
-        let PostedSend { request, queue, is_inline, has_left } = &self.sends[position];
+    ) -> Result<usize, Failure> {
+        let first = &self.sends[position];
+        let PostedSend { request, queue, is_inline, has_left } = first;
         if *has_left {
-            return Ok(true);
+            return Ok(1);
         }
         let queue = &self.queues[queue.ok_or(Failure::NoQueue)?];
         if queue.state != QueueState::Ready {
@@ -124,7 +153,7 @@ impl Hca {
         }
         let path = self.addresses.get(request.address).ok_or(Failure::NoAddress)?;
         if wire.must_wait(path.lid) {
-            return Ok(false);
+            return Ok(0);
         }
         let payload = if *is_inline {
             self.inline_payloads.get(&request.id).map(Vec::as_slice)
@@ -143,7 +172,7 @@ impl Hca {
         }
         if port.info.state != PortState::Active {
             self.counters.drop_port_down += 1;
-            return Ok(true);
+            return Ok(1);
         }
         let is_controlled = request.remote_qkey.get() & CONTROLLED_QKEY != 0;
         let envelope = Envelope {
@@ -156,9 +185,27 @@ impl Hca {
             qkey: if is_controlled { queue.config.qkey } else { request.remote_qkey },
             grh: path.is_global.then_some(Grh { source: port.info.gid, route: path.route }),
         };
-        self.counters.tx_packets += 1;
         wire.carry(&envelope, payload, &mut self.counters);
-        Ok(true)
+        let mut count = 1;
+        if let Some(memory) = self.memory.as_ref().filter(|_| most > 1 && !self.faults.stale_reads)
+            && !is_inline
+        {
+            let mut behind = self.sends.range(position + 1..position + most);
+            count += wire.carry_more(
+                &envelope,
+                #[inline(always)]
+                || {
+                    let next = behind.next()?;
+                    if !next.is_like(first) {
+                        return None;
+                    }
+                    let payload = memory.readable(&next.request.buffer, &self.faults)?;
+                    (payload.len() <= port.info.mtu.bytes()).then_some(payload)
+                },
+            );
+        }
+        self.counters.tx_packets += count as u64;
+        Ok(count)
     }
 
     #[cold]

@@ -13,6 +13,17 @@ pub(super) struct PostedSend {
     pub(super) has_left: bool,
 }
 
+impl PostedSend {
+    /// Whether it is an ordinary send that has yet to leave, from and to where `other` goes.
+    #[inline(always)]
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        let way = |it: &Self| (it.queue, it.request.address, it.request.remote_qpn);
+        way(self) == way(other)
+            && self.request.remote_qkey == other.request.remote_qkey
+            && !(self.is_inline | self.has_left)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum QueueState {
     Ready,

@@ -26,7 +26,7 @@ pub(super) struct Peer {
     pub(super) rings: Rings,
     /// `None` once the other end has gone.
     pub(super) socket: Option<OwnedFd>,
-    /// Whether packets for its LID use this connection, and not another to the same LID.
+    /// Whether packets for its LID use this connection, and not another to the same user.
     pub(super) is_current: bool,
     patience: Patience,
     /// The last pass in which a send had to wait for its ring.
@@ -88,6 +88,24 @@ impl Peer {
             self.rings.rewind();
         }
         self.rings.write(envelope, payload);
+    }
+
+    /// Writes as many as fit with no wait, behind one that was just carried.
+    #[inline(always)]
+    pub(super) fn carry_more<'a>(
+        &mut self,
+        envelope: &Envelope,
+        mut next: impl FnMut() -> Option<&'a [u8]>,
+    ) -> usize {
+        let (envelope, mut count) = (Envelope { grh: None, ..*envelope }, 0);
+        while !self.patience.is_ring_full()
+            && let Some(payload) = next()
+            && self.rings.has_room()
+        {
+            self.rings.write(&envelope, payload);
+            count += 1;
+        }
+        count
     }
 
     #[cold]

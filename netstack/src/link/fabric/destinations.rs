@@ -2,11 +2,12 @@
 //! subnet administrator has given it.
 
 use alloc::boxed::Box;
+use alloc::collections::VecDeque;
 use core::ops::Index;
 
 use smoltcp::time::{Duration, Instant};
 
-use super::parking::{Datagram, Parked, Parking};
+use super::parking::{Datagram, Loss, Parked, Parking};
 use super::resolution::PathState;
 use super::sa::{self, Priority, Question, REFUSALS_TOLERATED, Request};
 use crate::adapter::{Adapter, Path};
@@ -19,7 +20,7 @@ use crate::link::transport::{Context, HandleId};
 use crate::report::Resolution;
 use crate::wire::datagram::Envelope;
 use crate::wire::mad::Status;
-use crate::{Config, DropReason, Gid, Lid, PKey};
+use crate::{Config, DropReason, Gid, Lid, LinkAddress, PKey};
 
 /// Long enough for two lost requests.
 const PARKING_TIME: Duration = Duration::from_secs(4);
@@ -94,6 +95,8 @@ pub struct Destinations {
     table: Table<Destination, DestinationTag>,
     /// Each parked packet holds its queue pair open.
     parking: Parking,
+    /// Those since the last poll, for the stations' and the peers' own counts.
+    losses: VecDeque<Loss>,
     is_parking_full: Once,
     /// By partition, for the observer.
     pkeys: Box<[PKey]>,
@@ -114,6 +117,7 @@ impl Destinations {
         Self {
             table: Table::new(capacity, seed),
             parking: Parking::new(config),
+            losses: VecDeque::with_capacity(config.send_slots),
             is_parking_full: Once::default(),
             pkeys: alloc::vec![PKey::DEFAULT; config.partitions()].into(),
             sa: sa::Client::new(capacity, capacity - config.max_peers, seed, now),
@@ -311,15 +315,29 @@ impl Destinations {
         datagram: Datagram,
         drop: Option<DropReason>,
     ) {
-        let queue = datagram.queue;
-        self.table[datagram.to.destination].parked -= 1;
-        if let Some(reason) = drop {
-            cx.transport.send_pool_mut().release(datagram.slot);
+        let Datagram { queue, to, .. } = datagram;
+        self.table[to.destination].parked -= 1;
+        let outcome = match drop {
+            Some(reason) => {
+                cx.transport.send_pool_mut().release(datagram.slot);
+                Err(reason)
+            }
+            None => self.send_now(cx, datagram),
+        };
+        if let Err(reason) = outcome {
             cx.counters.count_drop(reason);
-        } else if let Err(reason) = self.send_now(cx, datagram) {
-            cx.counters.count_drop(reason);
+            let Destination { partition, gid, .. } = self.table[to.destination];
+            let (from, to) = (cx.transport.qpn(queue), LinkAddress::new(to.qpn, gid));
+            if self.losses.len() < self.losses.capacity() {
+                self.losses.push_back(Loss { from, partition, to, reason });
+            }
         }
         cx.transport.release_queue(queue);
+    }
+
+    #[inline]
+    pub fn take_loss(&mut self) -> Option<Loss> {
+        self.losses.pop_front()
     }
 
     #[inline]

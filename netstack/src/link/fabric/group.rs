@@ -146,6 +146,11 @@ impl Group {
         self.held & states
     }
 
+    /// Another link on this port has joined it to send.
+    pub fn hold_as_sender(&mut self) {
+        self.held |= SEND_ONLY_NON_MEMBER;
+    }
+
     /// A subnet manager that has restarted knows no sender, and no join will remind it.
     pub fn forget_sending(&mut self) {
         self.held &= FULL_MEMBER;

@@ -7,6 +7,7 @@
 
 mod destinations;
 mod group;
+mod heritage;
 mod joins;
 mod multicast;
 mod parking;
@@ -23,11 +24,12 @@ use smoltcp::time::{Duration, Instant};
 
 use self::destinations::Destinations;
 use self::group::{Group, Quota};
-pub use self::parking::{Datagram, Recipient};
+pub use self::parking::{Datagram, Loss, Recipient};
 use self::partition::PartitionEntry;
 pub use self::peer::PeerId;
 use self::peer::Peers;
 pub use self::sa::WINDOW;
+pub use self::unicast::can_be_peer;
 use super::ids::{PartitionId, StationId};
 use super::once::Once;
 use super::table::Table;
@@ -155,9 +157,14 @@ impl Fabric {
     /// The partition that carries frames with this tag, if it is up.
     #[inline(always)]
     pub fn partition_for(&self, vlan: Option<u16>) -> Result<PartitionId, DropReason> {
-        let index = self.partitions.iter().position(|partition| partition.vlan == vlan);
-        let id = PartitionId(index.ok_or(DropReason::UnmappedVlan)? as u8);
+        let id = self.partition_tagged(vlan).ok_or(DropReason::UnmappedVlan)?;
         if self.is_up(id) { Ok(id) } else { Err(DropReason::LinkDown) }
+    }
+
+    #[inline(always)]
+    pub fn partition_tagged(&self, vlan: Option<u16>) -> Option<PartitionId> {
+        let index = self.partitions.iter().position(|partition| partition.vlan == vlan)?;
+        Some(PartitionId(index as u8))
     }
 
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
@@ -280,6 +287,12 @@ impl Fabric {
 
     pub fn parked_slots(&self) -> impl ExactSizeIterator<Item = &Slot<Sending>> {
         self.destinations.parked_slots()
+    }
+
+    /// The next of the parked packets that have been dropped.
+    #[inline]
+    pub fn take_loss(&mut self) -> Option<Loss> {
+        self.destinations.take_loss()
     }
 
     /// Checks its own counts, and returns how many holds it has on queue pairs and on handles.

@@ -39,7 +39,7 @@ impl Fabric {
 
     /// In a full table, a group that nobody here listens to makes room: first one that a sweep has
     /// left behind, which holds nothing.
-    fn find_or_add_group(
+    pub(super) fn find_or_add_group(
         &mut self,
         cx: &mut Context<impl Adapter>,
         key @ (partition, gid): (PartitionId, Gid),

@@ -7,9 +7,9 @@ use core::ops::Range;
 use smoltcp::time::Instant;
 
 use crate::dma::pool::{Sending, Slot};
-use crate::link::ids::DestinationId;
+use crate::link::ids::{DestinationId, PartitionId};
 use crate::link::transport::{HandleId, QueueId};
-use crate::{Config, Qpn};
+use crate::{Config, DropReason, LinkAddress, Qpn};
 
 /// The queue pair or group that a datagram is for.
 #[derive(Clone, Copy)]
@@ -40,6 +40,14 @@ pub struct Parked {
     pub deadline: Instant,
     /// Whether it is for a group that may not exist, as every packet of a sweep is.
     pub is_guess: bool,
+}
+
+/// A parked packet that was dropped.
+pub struct Loss {
+    pub from: Qpn,
+    pub partition: PartitionId,
+    pub to: LinkAddress,
+    pub reason: DropReason,
 }
 
 pub struct Parking {

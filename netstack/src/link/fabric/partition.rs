@@ -46,6 +46,8 @@ pub struct PartitionEntry {
     pub parameters: MemberRecord,
     /// The IP MTU.
     pub mtu: usize,
+    /// Another link is on duty, so this state is not the interface's.
+    pub(super) is_standing_by: bool,
 }
 
 impl PartitionEntry {
@@ -60,6 +62,7 @@ impl PartitionEntry {
             broadcast: None,
             parameters: MemberRecord::default(),
             mtu: Mtu::BYTES_2048.min(max_mtu).bytes() - ENCAPSULATION_LEN,
+            is_standing_by: false,
         }
     }
 
@@ -91,8 +94,9 @@ impl PartitionEntry {
             return;
         }
         let was_up = self.state.is_up();
-        counters.carrier_losses += u64::from(was_up);
+        counters.carrier_losses += u64::from(was_up && !self.is_standing_by);
         let level = match &state {
+            _ if self.is_standing_by => log::Level::Debug,
             LinkState::Up => log::Level::Info,
             LinkState::Down(reason) if was_up || !reason.is_transient() => log::Level::Warn,
             LinkState::Failed(error) if error.kind() == ErrorKind::AdapterGone => log::Level::Warn,

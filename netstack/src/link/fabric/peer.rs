@@ -6,6 +6,7 @@ use super::parking::Recipient;
 use crate::link::ids::{DestinationId, MacKey, PartitionId};
 use crate::link::table::{Id, Keyed, Lookup, Slab, Table};
 use crate::link::transport::HandleId;
+use crate::report::Traffic;
 use crate::{Lid, LinkAddress, MacAddress, Qpn};
 
 pub type PeerId = Id<Peer>;
@@ -34,7 +35,8 @@ pub struct Peer {
     /// The handle that its last packet took.
     pub(super) shortcut: Option<HandleId>,
     /// Set by a send, and cleared by the search for a peer to forget.
-    is_recently_used: bool,
+    pub(super) is_recently_used: bool,
+    pub(super) traffic: Traffic,
 }
 
 impl Peer {
@@ -81,6 +83,24 @@ impl Peers {
         self.table[id].flags = flags;
     }
 
+    #[inline(always)]
+    pub fn traffic_mut(&mut self, id: PeerId) -> &mut Traffic {
+        &mut self.table[id].traffic
+    }
+
+    /// Gives a peer another link address, and returns the destination that it had.
+    pub fn relocate(
+        &mut self,
+        id: PeerId,
+        address: LinkAddress,
+        to: DestinationId,
+    ) -> DestinationId {
+        self.list_sender(id, Lid::default());
+        let peer = &mut self.table[id];
+        (peer.flags, peer.qpn, peer.shortcut) = (address.flags, address.qpn, None);
+        core::mem::replace(&mut peer.destination, to)
+    }
+
     /// Marks the peer as used, and caches `shortcut` as the address handle for its next packet.
     #[inline(always)]
     pub fn send_by(&mut self, id: PeerId, shortcut: Option<HandleId>) -> Recipient {
@@ -118,10 +138,17 @@ impl Peers {
         LinkAddress { flags, qpn, .. }: LinkAddress,
         destination: DestinationId,
     ) -> Option<PeerId> {
-        let (lid, shortcut, is_recently_used) = (Lid::default(), None, false);
-        let peer =
-            Peer { partition, mac, flags, qpn, destination, lid, shortcut, is_recently_used };
-        self.table.insert(peer)
+        self.table.insert(Peer {
+            partition,
+            mac,
+            flags,
+            qpn,
+            destination,
+            lid: Lid::default(),
+            shortcut: None,
+            is_recently_used: false,
+            traffic: Traffic::default(),
+        })
     }
 
     /// Makes `lid` the one under which a peer's unicast is recognised. With 0, none is.

@@ -50,7 +50,11 @@ impl Fabric {
             {
                 None
             }
-            (Some(group), _) => Some(group.question(self.leaves_groups, cx.now)),
+            // The link on duty may be on this port, and so rely on the same membership.
+            (Some(group), _) => Some(group.question(self.leaves_groups, cx.now)).filter(|it| {
+                !(partition.is_standing_by && matches!(it, Question::Leave(_)))
+                    || group.is_listening()
+            }),
         };
         let Some(question) = question else { return self.destinations.skip_request(id) };
         let (port_gid, pkey) = (cx.transport.port().gid, partition.pkey());

@@ -5,8 +5,14 @@ use super::parking::Recipient;
 use super::peer::{Peer, PeerId};
 use crate::adapter::Adapter;
 use crate::link::ids::PartitionId;
+use crate::link::table::Cursor;
 use crate::link::transport::Context;
-use crate::{Lid, LinkAddress, MacAddress, report};
+use crate::{Lid, LinkAddress, MacAddress, Qpn, report};
+
+/// Whether an interface can have this address.
+pub fn can_be_peer(address: LinkAddress) -> bool {
+    !address.gid.is_multicast() && address.qpn > Qpn::MANAGEMENT && address.qpn != Qpn::MULTICAST
+}
 
 impl Fabric {
     pub fn peer_address(&self, id: PeerId) -> LinkAddress {
@@ -15,6 +21,7 @@ impl Fabric {
     }
 
     /// Finds a peer or adds it, forgetting another if need be. Its MAC avoids any that `is_taken`.
+    /// A link that stands by adds none, since the one on duty would not know the MAC.
     pub fn learn_peer(
         &mut self,
         cx: &mut Context<impl Adapter>,
@@ -31,6 +38,16 @@ impl Fabric {
                 _ => {}
             }
         };
+        if self.is_standing_by() { None } else { self.add_peer(cx, partition, mac, address) }
+    }
+
+    pub(super) fn add_peer(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        partition: PartitionId,
+        mac: MacAddress,
+        address: LinkAddress,
+    ) -> Option<PeerId> {
         if let Some(forgotten) = self.peers.make_room() {
             self.destinations.release(cx, forgotten.destination);
             cx.counters.peers_forgotten += 1;
@@ -45,15 +62,46 @@ impl Fabric {
         self.peers.insert(partition, mac, address, destination)
     }
 
-    /// The MAC of a sender whose datagram has a GRH, if there is nothing to learn from it.
+    /// A peer has a new link address. The MACs that stood for its `former` one follow it.
+    #[cold]
+    pub fn follow_move(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        partition: PartitionId,
+        former: LinkAddress,
+        new: LinkAddress,
+    ) {
+        let old = self.destinations.find(partition, former.gid);
+        let Some(old) = old.filter(|_| can_be_peer(new)) else { return };
+        let mut all = Cursor::default();
+        while let Some(id) =
+            all.next(&self.peers, |it| (it.destination, it.qpn) == (old, former.qpn))
+        {
+            self.move_peer(cx, id, new);
+        }
+    }
+
+    pub(super) fn move_peer(
+        &mut self,
+        cx: &mut Context<impl Adapter>,
+        id: PeerId,
+        address: LinkAddress,
+    ) -> Option<PeerId> {
+        let new = self.destinations.acquire(self.peers[id].partition, address.gid, cx.now)?;
+        let old = self.peers.relocate(id, address, new);
+        self.destinations.release(cx, old);
+        Some(id)
+    }
+
+    /// The sender of a datagram that has a GRH, if there is nothing to learn from it.
     pub fn known_sender(
         &self,
         partition: PartitionId,
         lid: Lid,
         sender: LinkAddress,
-    ) -> Option<MacAddress> {
-        let peer = &self.peers[self.peers.find_sender(partition, lid, sender.qpn)?];
-        (self.destinations[peer.destination].gid == sender.gid).then_some(peer.mac)
+    ) -> Option<PeerId> {
+        let id = self.peers.find_sender(partition, lid, sender.qpn)?;
+        (self.destinations[self.peers[id].destination].gid == sender.gid).then_some(id)
     }
 
     /// A peer has sent from `lid`, so its unicast will come from there.
@@ -97,6 +145,11 @@ impl Fabric {
         Some(self.peers.send_by(id, Some(handle)))
     }
 
+    #[inline(always)]
+    pub fn traffic_mut(&mut self, id: PeerId) -> &mut report::Traffic {
+        self.peers.traffic_mut(id)
+    }
+
     pub fn peer_reports(&self) -> impl Iterator<Item = report::Peer> {
         self.peers.iter().map(|(id, peer)| {
             let destination = &self.destinations[peer.destination];
@@ -107,6 +160,7 @@ impl Fabric {
                 address: self.peer_address(id),
                 lid: destination.state.path().map(|path| path.lid).or(last_heard),
                 path: destination.resolution(),
+                traffic: peer.traffic,
             }
         })
     }

@@ -4,6 +4,7 @@ use core::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
 
+use super::searches::Search;
 use crate::link::ids::{PartitionId, StationId};
 
 /// The wait for a slot to write a packet in.
@@ -33,6 +34,12 @@ pub enum Action {
     Ask(StationId, IpAddr, Asker),
     /// Tell the fabric that a station has this address.
     Announce(StationId, IpAddr),
+    /// Ask the other drivers whether they have had this guest.
+    Inquire(StationId),
+    /// Tell one station that a guest which has moved in beside it has this address.
+    Introduce { guest: StationId, ip: IpAddr, to: StationId },
+    /// Look for a MAC that a station sends to.
+    Search(StationId, Search),
     /// Send the Ethernet side one message of a round of membership queries.
     Query { partition: PartitionId, source: IpAddr, destination: IpAddr },
     /// Keep receiving the solicitations for this address.

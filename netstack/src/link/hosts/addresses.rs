@@ -2,18 +2,15 @@
 
 use core::net::{IpAddr, Ipv4Addr};
 
-use smoltcp::time::{Duration, Instant};
+use smoltcp::time::Instant;
 
+use super::Hosts;
 use super::action::Asker;
 use super::announcer::Origin;
 use super::station::{Answers, Station};
-use super::{Hosts, SEARCH_LANES, Speaker};
 use crate::MacAddress;
 use crate::link::ids::{PartitionId, StationId};
 use crate::translate::ip::PackedIp;
-
-/// Each lane allows one search in this time.
-const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Hosts {
     /// Gives the link an untagged address of its own. Returns whether that is new, or `None` if it
@@ -29,9 +26,19 @@ impl Hosts {
         }
     }
 
-    /// Whether any station is known to have `ip`.
-    pub fn has_address(&self, partition: PartitionId, ip: IpAddr) -> bool {
-        self.speaker.as_ref().is_some_and(|speaker| speaker.announcer.knows((partition, ip)))
+    /// The station that is known to have an address.
+    pub fn owner(&self, key: (PartitionId, IpAddr)) -> Option<StationId> {
+        self.speaker.as_ref()?.announcer.owner(key)
+    }
+
+    /// Every address that a station is known to have.
+    pub fn addresses(&self) -> impl Iterator<Item = (StationId, IpAddr)> {
+        self.speaker.iter().flat_map(|speaker| speaker.announcer.addresses())
+    }
+
+    /// What the kernel has resolved to `mac`.
+    pub fn resolved_to(&self, vlan: Option<u16>, mac: MacAddress) -> impl Iterator<Item = IpAddr> {
+        self.bridge.addresses_of(vlan, mac)
     }
 
     /// One of the link's own, by preference one that the caller gave.
@@ -56,15 +63,23 @@ impl Hosts {
         }
         if let Some(speaker) = &mut self.speaker {
             speaker.announcer.answered((station.partition, ip), now);
+            speaker.searches.hurry(id, ip, now);
         }
+        self.introduce(id, ip, now);
     }
 
     /// A station has used `ip` as its own in ARP or ND. Returns whether the address is kept.
     pub fn learn_address(&mut self, id: StationId, ip: IpAddr, now: Instant) -> bool {
+        self.notice_return(id, now);
         let station = &self.stations[id];
         let is_tested = station.answers != Answers::None || station.mac == self.mac;
         let key = (station.partition, ip);
         self.speaker.as_mut().is_some_and(|it| it.announcer.learn(id, key, is_tested, now))
+    }
+
+    #[inline]
+    pub fn addresses_learned(&self) -> u64 {
+        self.speaker.as_ref().map_or(0, |speaker| speaker.announcer.learned)
     }
 
     /// How many addresses have made room for others since the last call.
@@ -72,10 +87,20 @@ impl Hosts {
         self.speaker.as_mut().map_or(0, |speaker| speaker.announcer.take_forgotten())
     }
 
-    /// A peer has used `ip` as its own, or the station `prober` asks whether it is free.
-    pub fn release_address(&mut self, key: (PartitionId, IpAddr), prober: Option<StationId>) {
+    /// A station asks whether an address is free.
+    pub fn release_address(&mut self, key: (PartitionId, IpAddr), prober: StationId) {
         if let Some(speaker) = &mut self.speaker {
-            speaker.announcer.release(key, prober);
+            speaker.announcer.release(key, Some(prober));
+        }
+    }
+
+    /// A peer has used an address as its own.
+    pub fn yield_address(&mut self, key: (PartitionId, IpAddr), now: Instant) {
+        if let Some(owner) = self.owner(key) {
+            self.displaced(owner, now);
+        }
+        if let Some(speaker) = &mut self.speaker {
+            speaker.announcer.release(key, None);
         }
     }
 
@@ -86,31 +111,11 @@ impl Hosts {
 
     /// A station has sent from a new address.
     pub fn add_source(&mut self, id: StationId, ip: IpAddr, now: Instant) {
+        self.notice_return(id, now);
         let Station { partition, sources, .. } = &mut self.stations[id];
         sources.add(ip.into());
         if let Some(speaker) = &mut self.speaker {
             speaker.announcer.suspect(id, (*partition, ip), now);
         }
-    }
-
-    /// A station has sent a packet from `source` to a MAC that no peer has. Returns the address in
-    /// whose name to search for that peer, unless there was a search just now. If the station has
-    /// claimed none lately, it is asked, for the sake of its next packet.
-    pub fn start_search(
-        &mut self,
-        id: StationId,
-        source: IpAddr,
-        unknown: MacAddress,
-        now: Instant,
-    ) -> Option<IpAddr> {
-        let Speaker { announcer, next_search, .. } = self.speaker.as_mut()?;
-        // Each station keeps to a quarter of the lanes.
-        let lane = (id.index() * 5 + usize::from(unknown.octets()[5]) % 4) % SEARCH_LANES;
-        let next = &mut next_search[lane];
-        (*next <= now).then(|| *next = now + SEARCH_INTERVAL)?;
-        announcer.speaker_for(id, source, now).or_else(|| {
-            announcer.ask(now, |station| station == id);
-            None
-        })
     }
 }

@@ -4,10 +4,13 @@
 //! An address is announced only if the caller gave it, or its station has just claimed it. A load
 //! balancer holds addresses that it hides, and a router sends from addresses that are not its own.
 
+mod heritage;
+
 use core::net::{IpAddr, Ipv4Addr};
 
 use smoltcp::time::{Duration, Instant};
 
+pub use self::heritage::TRUSTED;
 use super::action::{Action, Asker, Conditions, SLOT_RETRY};
 use super::shared::{Held, Shared};
 use super::station::{Answers, Stations};
@@ -94,6 +97,7 @@ impl Held for Address {
     }
 }
 
+/// Whether an interface can have the address as its own.
 pub fn can_be_owned(ip: IpAddr) -> bool {
     !ip.is_unspecified() && !ip.is_multicast() && !ip.is_loopback() && ip != Ipv4Addr::BROADCAST
 }
@@ -103,6 +107,8 @@ pub struct Announcer {
     tasks: Sweep,
     renewal: Sweep,
     forgotten: u64,
+    /// How many addresses have been claimed for the first time.
+    pub learned: u64,
     is_full: Once,
 }
 
@@ -113,6 +119,7 @@ impl Announcer {
             tasks: Sweep::default(),
             renewal: Sweep::default(),
             forgotten: 0,
+            learned: 0,
             is_full: Once::default(),
         }
     }
@@ -130,8 +137,19 @@ impl Announcer {
         core::mem::take(&mut self.forgotten)
     }
 
-    pub fn knows(&self, key: Key) -> bool {
-        self.addresses.find(key).is_some_and(|id| self.addresses[id].is_owned())
+    pub fn owner(&self, key: Key) -> Option<StationId> {
+        let address = &self.addresses[self.addresses.find(key)?];
+        address.is_owned().then_some(address.station)
+    }
+
+    pub fn addresses_of(&self, station: StationId) -> impl Iterator<Item = IpAddr> {
+        self.of(station).map(|address| address.key.1)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = (StationId, IpAddr)> {
+        let held =
+            self.addresses.values().filter(|it| it.is_owned() || it.origin == Origin::Kernel);
+        held.map(|address| (address.station, address.key.1))
     }
 
     fn of(&self, station: StationId) -> impl Iterator<Item = &Address> {
@@ -232,13 +250,21 @@ impl Announcer {
         }
     }
 
+    /// Asks a station for each of its addresses, and announces those that it confirms.
+    pub fn suspect_all(&mut self, station: StationId, now: Instant) {
+        for address in self.addresses.values_mut().filter(|it| it.station == station) {
+            address.begin(Task::AskThenAnnounce, now, &mut self.tasks.timer);
+            address.is_in_use = true;
+        }
+    }
+
     /// A station has used the address in ARP or ND. Its first is asked for at once, to find out
     /// whether its silence will mean anything. Returns whether the address is kept.
     pub fn learn(&mut self, station: StationId, key: Key, is_tested: bool, now: Instant) -> bool {
         let is_first = !self.has_any(station);
         let Some(id) = self.remember(station, key, now) else { return false };
         let address = &mut self.addresses[id];
-        address.claimed = Some(now);
+        self.learned += u64::from(address.claimed.replace(now).is_none());
         match address.task {
             Task::AskThenAnnounce if !address.is_in_use => {
                 address.begin(Task::Announce, now, &mut self.tasks.timer)

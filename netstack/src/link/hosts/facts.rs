@@ -18,6 +18,19 @@ pub struct HostFacts {
     pub mtu: Option<usize>,
     /// The MACs that a bridge has learned.
     pub guests: Vec<Guest>,
+    /// What the host has resolved through the interface.
+    pub neighbours: Vec<Neighbour>,
+}
+
+/// An IP address at a MAC. A backup in a bond has no other way to know whom the MAC stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Neighbour {
+    /// The tag that frames for it have.
+    pub vlan: Option<u16>,
+    /// Its Ethernet address.
+    pub mac: MacAddress,
+    /// Its IP address.
+    pub ip: IpAddr,
 }
 
 /// A MAC behind a bridge.
@@ -35,6 +48,8 @@ pub struct Guest {
 pub struct Bridge {
     /// Sorted by MAC.
     guests: Vec<Guest>,
+    /// Sorted.
+    neighbours: Vec<Neighbour>,
     mtu: usize,
     narrowest: usize,
 }
@@ -44,7 +59,15 @@ impl Bridge {
         let (mut guests, mtu) = (facts.guests.clone(), facts.mtu.unwrap_or(usize::MAX));
         guests.sort_unstable_by_key(|guest| guest.mac);
         let narrowest = guests.iter().map(|guest| guest.mtu).fold(mtu, usize::min);
-        Self { guests, mtu, narrowest }
+        let mut neighbours = facts.neighbours.clone();
+        neighbours.sort_unstable();
+        Self { guests, neighbours, mtu, narrowest }
+    }
+
+    pub fn addresses_of(&self, vlan: Option<u16>, mac: MacAddress) -> impl Iterator<Item = IpAddr> {
+        let first = self.neighbours.partition_point(|it| (it.vlan, it.mac) < (vlan, mac));
+        let rest = self.neighbours[first..].iter();
+        rest.take_while(move |it| (it.vlan, it.mac) == (vlan, mac)).map(|it| it.ip)
     }
 
     pub fn exists(&self) -> bool {

@@ -35,7 +35,7 @@ impl Hosts {
         basis: Basis,
         now: Instant,
     ) -> Option<Listening> {
-        let Speaker { listeners, querier, .. } = self.speaker.as_mut()?;
+        let Speaker { listeners, querier, .. } = self.speaker.as_deref_mut()?;
         let rank = listeners.add(id, group, basis, now)?;
         let was_queried = &mut self.stations[id].was_queried[usize::from(group.is_ipv6())];
         if basis == Basis::Report && !core::mem::replace(was_queried, true) {
@@ -51,6 +51,16 @@ impl Hosts {
         station.answers_queries[version] = true;
         if self.speaker.as_ref().is_some_and(|speaker| speaker.querier.expects_all_groups(now)) {
             station.reported[version] = Some(now);
+        }
+    }
+
+    pub fn is_listening(&self, id: StationId, group: IpAddr) -> bool {
+        self.speaker.as_ref().is_some_and(|speaker| speaker.listeners.has(id, group))
+    }
+
+    pub fn unlist(&mut self, id: StationId, group: IpAddr, now: Instant) {
+        if let Some(speaker) = &mut self.speaker {
+            speaker.listeners.unlist(id, group, now);
         }
     }
 

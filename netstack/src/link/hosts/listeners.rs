@@ -28,6 +28,7 @@ pub enum Basis {
     /// It ends unless it is repeated.
     Lease,
     Report,
+    /// The kernel lists it, or the link's caller has joined it.
     Kernel,
 }
 
@@ -132,6 +133,18 @@ impl Listeners {
         }
     }
 
+    pub fn has(&self, station: StationId, group: IpAddr) -> bool {
+        self.table.find((station.index(), group)).is_some()
+    }
+
+    pub fn unlist(&mut self, station: StationId, group: IpAddr, now: Instant) {
+        let id = self.table.find((station.index(), group));
+        if let Some(id) = id.filter(|&id| self.table[id].basis == Basis::Kernel) {
+            self.table[id].basis = Basis::Unlisted;
+            self.renew(now);
+        }
+    }
+
     /// Replaces the groups that the kernel lists.
     pub fn follow_kernel(&mut self, all: impl Iterator<Item = (StationId, IpAddr)>, now: Instant) {
         for listener in self.table.values_mut().filter(|it| it.basis == Basis::Kernel) {
@@ -139,6 +152,23 @@ impl Listeners {
         }
         all.for_each(|(station, group)| _ = self.add(station, group, Basis::Kernel, now));
         self.renew(now);
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.table.room() > 0
+    }
+
+    /// Those that have not left.
+    pub fn present(&self) -> impl Iterator<Item = (StationId, IpAddr, Basis)> {
+        let present = self.table.values().filter(|it| it.basis >= Basis::Lease);
+        present.map(|it| (it.station, it.group, it.basis))
+    }
+
+    pub fn forget_by_basis(&mut self, is_meant: impl Fn(Basis) -> bool) {
+        let mut all = Cursor::default();
+        while let Some(id) = all.next(&self.table, |listener| is_meant(listener.basis)) {
+            self.table.remove(id);
+        }
     }
 
     pub fn forget(&mut self, station: StationId) {

@@ -9,8 +9,11 @@ mod announcer;
 mod attendance;
 mod facts;
 mod groups;
+mod heritage;
 mod listeners;
+mod moves;
 mod querier;
+mod searches;
 mod shared;
 mod sources;
 mod station;
@@ -21,27 +24,29 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use smoltcp::time::Instant;
 
 pub use self::action::{Action, Asker, Conditions, Listening};
+pub use self::announcer::TRUSTED;
 pub use self::announcer::can_be_owned;
 use self::announcer::{Announcer, Origin};
 pub use self::attendance::Newcomer;
 use self::attendance::{Attendance, Evidence};
 use self::facts::Bridge;
-pub use self::facts::{Guest, HostFacts};
+pub use self::facts::{Guest, HostFacts, Neighbour};
+pub use self::heritage::Told;
 pub use self::listeners::Basis;
 use self::listeners::Listeners;
+use self::moves::Moves;
 use self::querier::Querier;
 pub use self::querier::{LAST_CALL, MEMBERSHIP, QUERIER_V6, RESPONSE_TIME};
+pub use self::searches::Search;
+use self::searches::Searches;
 pub use self::station::Station;
 use self::station::Stations;
 use super::ids::{MacKey, PartitionId, StationId, StationTag};
 use super::once::Once;
 use super::table::Table;
 use super::time::Timer;
+use crate::report::Traffic;
 use crate::{Config, MacAddress};
-
-/// Searches for unknown MACs are limited in this many lanes, by station and MAC, so that one dead
-/// MAC cannot use up the share of the others.
-const SEARCH_LANES: usize = 16;
 
 /// All that makes the link write packets of its own.
 struct Speaker {
@@ -49,7 +54,8 @@ struct Speaker {
     querier: Querier,
     listeners: Listeners,
     attendance: Attendance,
-    next_search: [Instant; SEARCH_LANES],
+    moves: Moves,
+    searches: Searches,
 }
 
 pub struct Hosts {
@@ -60,7 +66,7 @@ pub struct Hosts {
     homes: Box<[StationId]>,
     stations: Table<Station, StationTag>,
     bridge: Bridge,
-    speaker: Option<Speaker>,
+    speaker: Option<Box<Speaker>>,
     is_full: Once,
     has_loop: Once,
 }
@@ -82,12 +88,15 @@ impl Hosts {
         });
         // Guests share groups, and a group that was left is listed a little longer.
         let listeners = config.max_groups * (2 + guests.min(6));
-        let speaker = originates.then(|| Speaker {
-            announcer: Announcer::new(config.max_addresses + guests, capacity, seed),
-            querier: Querier::new(config.partitions()),
-            listeners: Listeners::new(listeners, capacity, seed),
-            attendance: Attendance::new(config.station_idle, now),
-            next_search: [now; SEARCH_LANES],
+        let speaker = originates.then(|| {
+            Box::new(Speaker {
+                announcer: Announcer::new(config.max_addresses + guests, capacity, seed),
+                querier: Querier::new(config.partitions()),
+                listeners: Listeners::new(listeners, capacity, seed),
+                attendance: Attendance::new(config.station_idle, now),
+                moves: Moves::new(guests),
+                searches: Searches::new(capacity),
+            })
         });
         let bridge = Bridge::new(&HostFacts::default());
         let (homes, [is_full, has_loop]) = (homes.collect(), Default::default());
@@ -122,6 +131,11 @@ impl Hosts {
         self.bridge.narrowest()
     }
 
+    /// Whether the kernel's bridge has the MAC on another of its ports.
+    pub fn is_bridged(&self, mac: MacAddress) -> bool {
+        self.bridge.port_of(mac).is_some()
+    }
+
     #[inline(always)]
     pub fn find(&self, partition: PartitionId, mac: MacAddress) -> Option<StationId> {
         if mac == self.mac {
@@ -142,6 +156,11 @@ impl Hosts {
         let station = &mut self.stations[id];
         station.reached(now);
         station
+    }
+
+    #[inline(always)]
+    pub fn traffic_mut(&mut self, id: StationId) -> &mut Traffic {
+        &mut self.stations[id].traffic
     }
 
     /// Whether to send an ICMP error about a packet from or to the station.
@@ -177,7 +196,7 @@ impl Hosts {
 
     /// There is no room for `mac`. Returns the station that gives way to it, if one does.
     pub fn rival_of(&mut self, mac: MacAddress, what: Newcomer, now: Instant) -> Option<StationId> {
-        let Speaker { announcer, attendance, listeners, .. } = self.speaker.as_mut()?;
+        let Speaker { announcer, attendance, listeners, .. } = self.speaker.as_deref_mut()?;
         if self.stations.room() == 0 && self.is_full.is_first() {
             // The link's own MAC counts once, however many partitions there are.
             let limit = self.stations.len() + 1 - self.homes.len();
@@ -209,6 +228,7 @@ impl Hosts {
         if let Some(speaker) = &mut self.speaker {
             speaker.announcer.forget(id, None);
             speaker.listeners.forget(id);
+            speaker.searches.forget(id);
         }
         self.stations.remove(id);
     }
@@ -237,7 +257,9 @@ impl Hosts {
                 (station.handicap, *earlier) = (*earlier, *earlier + 1);
             }
         }
-        let Some(Speaker { announcer, listeners, .. }) = &mut self.speaker else { return };
+        let Some(Speaker { announcer, listeners, .. }) = self.speaker.as_deref_mut() else {
+            return;
+        };
         let listed: BTreeSet<_> = facts.addresses.iter().collect();
         announcer.unassign(|ip| listed.contains(&ip));
         for &ip in listed {
@@ -263,19 +285,22 @@ impl Hosts {
     }
 
     pub fn came_up(&mut self, partition: PartitionId, now: Instant) {
-        if let Some(Speaker { announcer, querier, listeners, .. }) = &mut self.speaker {
+        if let Some(Speaker { announcer, querier, listeners, .. }) = self.speaker.as_deref_mut() {
             querier.restart(now);
             listeners.renew(now);
             announcer.renew_solicited_groups(now);
-            announcer.announce(now, |other, _| other == partition);
+            announcer.doubt(now, |other| other == partition);
         }
     }
 
     #[inline]
-    fn timers(&self) -> [Timer; 5] {
+    fn timers(&self) -> [Timer; 8] {
         self.speaker.as_ref().map_or_else(Default::default, |it| {
             let [tasks, renewal] = it.announcer.timers();
-            [tasks, renewal, it.querier.timer(), it.listeners.timer(), it.attendance.timer()]
+            let [inquiries, introductions] = it.moves.timers();
+            let (queries, groups) = (it.querier.timer(), it.listeners.timer());
+            let (calls, searches) = (it.attendance.timer(), it.searches.timer());
+            [tasks, renewal, queries, groups, calls, inquiries, introductions, searches]
         })
     }
 
@@ -292,7 +317,8 @@ impl Hosts {
     /// takes a number of calls proportional to the size of the tables.
     pub fn poll_action(&mut self, conditions: &Conditions<'_>) -> Option<Action> {
         let now = conditions.now;
-        let Speaker { announcer, querier, listeners, attendance, .. } = self.speaker.as_mut()?;
+        let Speaker { announcer, querier, listeners, attendance, moves, searches } =
+            self.speaker.as_deref_mut()?;
         let evidence = Evidence { own: self.mac, announcer, listeners, now };
         match attendance.poll(&mut self.stations, &evidence, conditions) {
             Some(attendance::Step::Remove(id)) => return Some(Action::Remove(id)),
@@ -314,7 +340,9 @@ impl Hosts {
         match listeners.poll(&self.stations, now) {
             Some(listeners::Step::Renew(id, listening)) => Some(Action::Listen(id, listening)),
             Some(listeners::Step::LastCall(id, group)) => Some(Action::LastCall(id, group)),
-            None => announcer.poll(&mut self.stations, conditions),
+            None => (announcer.poll(&mut self.stations, conditions))
+                .or_else(|| searches.poll(conditions))
+                .or_else(|| moves.poll(&mut self.stations, conditions)),
         }
     }
 }

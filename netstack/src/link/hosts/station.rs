@@ -4,10 +4,12 @@ use core::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
 
+use super::moves::Whereabouts;
 use super::sources::Sources;
 use crate::MacAddress;
 use crate::link::ids::{MacKey, PartitionId, StationTag};
 use crate::link::table::{Keyed, Slab};
+use crate::report::Traffic;
 
 /// Long enough for three questions a second apart.
 pub const CALL_TIME: Duration = Duration::from_secs(3);
@@ -35,9 +37,11 @@ pub struct Station {
     pub mtu: usize,
     /// Announcing a router without the flag makes its neighbours drop their routes (RFC 4861 §7.2.5).
     pub is_router: bool,
+    pub traffic: Traffic,
     /// Whether peers may have cached an earlier address of it.
     pub(super) has_had_queue: bool,
     pub(super) sources: Sources,
+    pub(super) whereabouts: Whereabouts,
     pub(super) admitted: Instant,
     pub(super) answers: Answers,
     /// When it was asked for a sign of life that it has not given.
@@ -64,8 +68,10 @@ impl Station {
             mac,
             mtu,
             is_router: false,
+            traffic: Traffic::default(),
             has_had_queue: false,
             sources: Sources::default(),
+            whereabouts: Whereabouts::default(),
             admitted: now,
             answers: Answers::None,
             called: None,

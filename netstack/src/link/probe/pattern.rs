@@ -3,8 +3,9 @@
 use alloc::format;
 
 use crate::adapter::WorkError;
+use crate::dma::cache::Hook;
 use crate::dma::engine::incoherent;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Fault};
 
 /// What a receive buffer holds before the adapter writes it.
 pub const POISON: u8 = 0xa5;
@@ -58,12 +59,20 @@ pub fn damaged(slot: usize, damage: &Damage) -> Error {
     }
 }
 
+pub fn hook_to_blame(payload: &[u8], damage: &Damage) -> Error {
+    let position = if let Damage::Differs { position } = *damage { position } else { 0 };
+    // The serial number may itself be the wrong byte, and then shows only in those after it.
+    let is_serial_old = payload.get(4..8) == Some(&[POISON; 4]);
+    Hook::behind(&payload[if is_serial_old { 4 } else { position }..], POISON).blame()
+}
+
 pub fn cannot_write(evidence: core::fmt::Arguments<'_>) -> Error {
     Error::new(
         ErrorKind::Memory,
         format!("the adapter cannot write this memory: {evidence}"),
         USE_RAM,
     )
+    .with_fault(Fault::CannotWrite)
 }
 
 /// `can_write` is what an inline send showed, if one arrived.
@@ -79,7 +88,7 @@ pub fn cannot_read(can_write: Option<bool>) -> Error {
         "the adapter {verdict}: a send from the pool failed with a {}",
         WorkError::Protection
     );
-    Error::new(ErrorKind::Memory, cause, USE_RAM)
+    Error::new(ErrorKind::Memory, cause, USE_RAM).with_fault(Fault::CannotRead)
 }
 
 pub fn failed(operation: &str, error: WorkError) -> Error {

@@ -39,6 +39,8 @@ pub struct Run {
     /// Two limited members cannot talk, and so one cannot hear itself.
     can_loop: bool,
     longest: usize,
+    /// Whether the adapter has hooks for the cache, of which wrong data then points to one.
+    has_cache: bool,
     step: Step,
     end_of_round: Timer,
     good_rounds: u8,
@@ -91,6 +93,7 @@ impl Run {
             handle: handle.inspect_err(|_| transport.release_queue(queue))?,
             can_loop: pkey.is_full_member(),
             longest: port.mtu.min(max_mtu).min(Mtu::BYTES_4096).bytes(),
+            has_cache: transport.has_cache(),
             step: Step::Looping,
             end_of_round: Timer::default(),
             good_rounds: 0,
@@ -228,7 +231,12 @@ impl Run {
                     return Ok(());
                 }
                 let checked = pattern::check(payload);
-                self.count_receive(checked.map_err(|how| pattern::damaged(slot.index(), &how)))
+                // Beside the traffic, receive slots are not filled beforehand.
+                let can_tell = self.has_cache && self.recheck.is_none();
+                self.count_receive(checked.map_err(|how| match can_tell {
+                    true => pattern::hook_to_blame(payload, &how),
+                    false => pattern::damaged(slot.index(), &how),
+                }))
             }
             Finished::ReceiveFailed { slot, error: error @ WorkError::Protection } => {
                 let evidence = format_args!("a receive into slot {slot} failed with a {error}");

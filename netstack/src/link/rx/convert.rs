@@ -6,6 +6,8 @@ use core::net::IpAddr;
 use super::arrival::Arrival;
 use super::dhcp;
 use crate::adapter::{Adapter, Received};
+use crate::link::claims::Manner;
+use crate::link::fabric::PeerId;
 use crate::link::hosts::MEMBERSHIP;
 use crate::link::ids::PartitionId;
 use crate::link::parts::Parts;
@@ -52,12 +54,11 @@ pub fn ip(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<
 pub fn arp(parts: &mut Parts<impl Adapter>, arrival: &mut Arrival<'_>) -> Result<(), DropReason> {
     let Arp { operation, sender, sender_ip, target, target_ip } =
         Arp::<LinkAddress>::parse(arrival.bytes(parts))?;
-    let sender = claim(
-        parts,
-        arrival,
-        sender,
-        matches!(operation, arp::REQUEST | arp::REPLY).then_some(sender_ip.into()),
-    )?;
+    let ip = matches!(operation, arp::REQUEST | arp::REPLY).then_some(IpAddr::V4(sender_ip));
+    let is_answer = operation == arp::REPLY && !arrival.header.destination.is_multicast();
+    let manner = if is_answer { Manner::Answer } else { Manner::Unasked };
+    let sender = claim(parts, arrival, sender, ip.map(|ip| (ip, Some(manner))))?;
+    let sender = parts.fabric.peers()[sender].mac;
     arrival.header.source = sender;
     // A request's target address means nothing, and some senders leave rubbish there.
     let target = (operation != arp::REQUEST).then(|| mac_for(parts, arrival.partition, target));
@@ -81,7 +82,15 @@ fn discovery(
         }
         _ => (source, ip.source, target),
     };
-    let own_mac = own.map(|address| claim(parts, arrival, address, Some(own_ip))).transpose()?;
+    let manner = match summary.message {
+        // A proxy, or one of several holders, does not override (RFC 4861 §7.2.7, §7.2.8).
+        Message::NeighborAdvertisement if !nd::overrides(bytes) => None,
+        Message::NeighborAdvertisement if !ip.destination.is_multicast() => Some(Manner::Answer),
+        _ => Some(Manner::Unasked),
+    };
+    let claimed = Some((own_ip, manner));
+    let peer = own.map(|address| claim(parts, arrival, address, claimed)).transpose()?;
+    let own_mac = peer.map(|peer| parts.fabric.peers()[peer].mac);
     let other_mac = other.and_then(|address| mac_for(parts, arrival.partition, address));
     arrival.len =
         nd::to_ethernet(arrival.buffer(parts), arrival.len, |_, address| match Some(address) {
@@ -91,30 +100,31 @@ fn discovery(
     Ok(())
 }
 
-/// Learns that `ip` is at `address`, if an ARP or ND packet says so, and returns the MAC for it.
-fn claim(
+/// Learns that `ip` is at `address`, if an ARP or ND packet says so, and returns the peer there.
+/// A claim that leaves room for other holders has no manner.
+pub fn claim(
     parts: &mut Parts<impl Adapter>,
     arrival: &mut Arrival<'_>,
     address: LinkAddress,
-    ip: Option<IpAddr>,
-) -> Result<MacAddress, DropReason> {
+    ip: Option<(IpAddr, Option<Manner>)>,
+) -> Result<PeerId, DropReason> {
     if own_mac(parts, address).is_some() {
         return Err(DropReason::BadSource);
     }
     let peer = parts.learn_peer(arrival.partition, address)?;
-    if let Some(ip) = ip {
-        parts.hosts.release_address((arrival.partition, ip), None);
+    if let Some((ip, manner)) = ip {
+        manner.inspect(|&manner| parts.note_claim((arrival.partition, ip), peer, manner));
+        parts.hosts.yield_address((arrival.partition, ip), parts.cx.now);
     }
     // A proxy speaks for others, and its LID says nothing about theirs.
     let Received { source_lid, source_qpn, .. } = arrival.received;
     let is_sender =
         address.qpn == source_qpn && arrival.grh.is_none_or(|grh| grh.source == address.gid);
     parts.fabric.saw_claim(&mut parts.cx, peer, address.flags, is_sender.then_some(source_lid));
-    let mac = parts.fabric.peers()[peer].mac;
     if is_sender {
-        arrival.header.source = mac;
+        arrival.header.source = parts.fabric.peers()[peer].mac;
     }
-    Ok(mac)
+    Ok(peer)
 }
 
 /// The MAC for a link address that a packet only mentions.

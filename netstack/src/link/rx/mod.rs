@@ -5,12 +5,14 @@
 mod arrival;
 mod convert;
 mod dhcp;
+mod inquiry;
 mod oversize;
 
 use self::arrival::Arrival;
 pub use self::convert::mac_for;
 use super::hosts::Station;
 use super::ids::PartitionId;
+use super::ledger::{Parties, Tally};
 use super::parts::Parts;
 use crate::adapter::{Adapter, Received};
 use crate::dma::engine::{GRH, PACKET, PAYLOAD};
@@ -19,31 +21,69 @@ use crate::translate::ip;
 use crate::wire::datagram::{ENCAPSULATION_LEN, Envelope, GRH_LEN, Grh};
 use crate::wire::ethernet::{EthernetHeader, ether_type};
 use crate::wire::{array_at, u16_at};
-use crate::{DropReason, LinkAddress, MacAddress, Qpn};
+use crate::{DropReason, Lid, LinkAddress, MacAddress, Qpn};
 
 /// The header of the frame, and the length of the packet behind it.
 type Converted = (EthernetHeader, usize);
+
+/// How the plain datagrams from one sender to one queue pair become frames.
+struct Framing {
+    ends: (Qpn, Lid, Qpn),
+    header: EthernetHeader,
+    mtu: usize,
+    parties: Parties,
+    tally: Tally,
+}
+
+/// Plain datagrams in a row between the same two ends, which share their lookups and are booked
+/// together. The caller ends it before a station or a peer can be removed.
+#[derive(Default)]
+pub struct Streak(Option<Framing>);
+
+impl Streak {
+    #[inline(always)]
+    pub fn end(&mut self, parts: &mut Parts<impl Adapter>) {
+        if let Some(Framing { parties, tally, .. }) = self.0.take() {
+            parts.book_received(parties, tally);
+        }
+    }
+}
 
 #[inline(always)]
 pub fn receive(
     parts: &mut Parts<impl Adapter>,
     slot: Slot<Receiving>,
     received: Received,
+    streak: &mut Streak,
 ) -> Result<(), DropReason> {
-    if let Some((header, len)) = convert_plain(parts, &slot, received) {
+    if let Some((header, len)) = convert_plain(parts, &slot, received, streak) {
         parts.inbox.push(parts.cx.transport.receive_pool_mut(), slot, &header, len);
         return Ok(());
     }
-    match convert_any(parts, &slot, received) {
-        Ok(((header, len), cuts)) => {
+    // What the link learns from this one may change the framing.
+    streak.end(parts);
+    let outcome = convert_any(parts, &slot, received);
+    book(parts, &received, outcome.err());
+    match outcome {
+        Ok(Some(((header, len), cuts))) => {
             parts.inbox.push(parts.cx.transport.receive_pool_mut(), slot, &header, len);
             cuts.into_iter().for_each(|mtu| parts.inbox.fragment_last(mtu));
             Ok(())
         }
-        Err(reason) => {
+        outcome => {
             parts.cx.transport.receive_pool_mut().release(slot);
-            Err(reason)
+            outcome.map(drop)
         }
+    }
+}
+
+#[inline(never)]
+fn book(parts: &mut Parts<impl Adapter>, received: &Received, drop: Option<DropReason>) {
+    let Some(parties) = parts.parties_of_datagram(received) else { return };
+    match drop {
+        None => parts.book_received(parties, Tally::one(received.len as usize - GRH_LEN)),
+        Some(DropReason::OwnEcho | DropReason::StandingBy) => {}
+        Some(reason) => parts.book_drop(parties, reason),
     }
 }
 
@@ -54,38 +94,70 @@ fn convert_plain(
     parts: &mut Parts<impl Adapter>,
     slot: &Slot<Receiving>,
     received: Received,
+    streak: &mut Streak,
 ) -> Option<Converted> {
     let Received { queue, len, source_lid, source_qpn, has_grh } = received;
+    let bytes = parts.cx.transport.receive_pool().bytes(slot);
+    let ether_type = u16_at(bytes, PAYLOAD);
+    let len = ip::plain(ether_type, bytes.get(PACKET..GRH + len as usize)?)?.len;
+    let framing = match &mut streak.0 {
+        Some(framing) if !has_grh && framing.ends == (queue, source_lid, source_qpn) => framing,
+        _ => {
+            let grh = has_grh.then(|| Grh::parse(&array_at(bytes, GRH)));
+            streak.end(parts);
+            streak.0.insert(framing(parts, received, grh)?)
+        }
+    };
+    (len <= framing.mtu).then(|| {
+        framing.tally.add(received.len as usize - GRH_LEN);
+        (EthernetHeader { ether_type, ..framing.header }, len)
+    })
+}
+
+#[inline(always)]
+fn framing(
+    parts: &mut Parts<impl Adapter>,
+    received: Received,
+    grh: Option<Grh>,
+) -> Option<Framing> {
+    let Received { queue, source_lid, source_qpn, .. } = received;
     let Parts { cx, fabric, hosts, .. } = parts;
     if source_lid == cx.transport.port().lid || cx.transport.is_observed() {
         return None;
     }
-    let bytes = cx.transport.receive_pool().bytes(slot);
-    let ether_type = u16_at(bytes, PAYLOAD);
-    let len = ip::plain(ether_type, bytes.get(PACKET..GRH + len as usize)?)?.len;
-    let &Station { partition, mac: destination, mtu, .. } =
-        hosts.reached(cx.transport.station_of(queue)?, cx.now);
-    let source = if has_grh {
-        let grh = Grh::parse(&array_at(bytes, GRH));
-        let sender = LinkAddress::new(source_qpn, grh.source);
-        fabric
-            .known_sender(partition, source_lid, sender)
-            .filter(|_| !grh.route.gid.is_multicast())?
-    } else {
-        fabric.peers().mac_of_sender(partition, source_lid, source_qpn)
+    let station = cx.transport.station_of(queue)?;
+    let &Station { partition, mac: destination, mtu, .. } = hosts.reached(station, cx.now);
+    let peer = match grh {
+        Some(grh) if grh.route.gid.is_multicast() => return None,
+        Some(grh) => {
+            let sender = LinkAddress::new(source_qpn, grh.source);
+            Some(fabric.known_sender(partition, source_lid, sender)?)
+        }
+        None => fabric.peers().find_sender(partition, source_lid, source_qpn),
     };
-    let header =
-        EthernetHeader { destination, source, vlan: fabric.partition(partition).vlan, ether_type };
-    (fabric.is_up(partition) && len <= mtu).then_some((header, len))
+    let source = match peer {
+        Some(peer) => fabric.peers()[peer].mac,
+        None => MacAddress::for_unidentified(source_lid, source_qpn),
+    };
+    let vlan = fabric.partition(partition).vlan;
+    let header = EthernetHeader { destination, source, vlan, ether_type: 0 };
+    fabric.is_up(partition).then_some(Framing {
+        ends: (queue, source_lid, source_qpn),
+        header,
+        mtu,
+        parties: Parties { station, peer },
+        tally: Tally::default(),
+    })
 }
 
 /// Also returns the size to cut the packet into, if it is too large for the Ethernet side.
+/// `None` for what another driver says to this one.
 #[inline(never)]
 fn convert_any(
     parts: &mut Parts<impl Adapter>,
     slot: &Slot<Receiving>,
     received: Received,
-) -> Result<(Converted, Option<u16>), DropReason> {
+) -> Result<Option<(Converted, Option<u16>)>, DropReason> {
     let bytes = parts.cx.transport.receive_pool().bytes(slot);
     let grh = received.has_grh.then(|| Grh::parse(&array_at(bytes, GRH)));
     // IPoIB's header is the type and two reserved bytes, which a receiver ignores (RFC 4391 §6).
@@ -104,6 +176,9 @@ fn convert_any(
         return Err(DropReason::LinkDown);
     }
     let is_multicast = grh.is_some_and(|grh| grh.route.gid.is_multicast());
+    if is_multicast && super::duty::screen(parts, partition, slot, &received)? {
+        return Ok(None);
+    }
     let header = EthernetHeader {
         destination: if is_multicast { MacAddress::BROADCAST } else { own_mac },
         source: parts.fabric.peers().mac_of_sender(
@@ -119,6 +194,7 @@ fn convert_any(
     let mut arrival = Arrival { slot, received, grh, partition, header, len };
     match ether_type {
         ether_type::IPV4 | ether_type::IPV6 => convert::ip(parts, &mut arrival)?,
+        ether_type::ARP if inquiry::take(parts, &mut arrival)? => return Ok(None),
         ether_type::ARP => convert::arp(parts, &mut arrival)?,
         _ => return Err(DropReason::NotIp),
     }
@@ -128,7 +204,7 @@ fn convert_any(
     }
     let is_large = arrival.len > parts.hosts.narrowest_mtu() && ether_type != ether_type::ARP;
     let cuts = if is_large { oversize::fit(parts, station, &arrival)? } else { None };
-    Ok(((arrival.header, arrival.len), cuts))
+    Ok(Some(((arrival.header, arrival.len), cuts)))
 }
 
 /// Whether the datagram is one of ours that the fabric has brought back. Any of our queue pairs

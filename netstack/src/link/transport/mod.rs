@@ -16,6 +16,7 @@ use super::time::{Timer, earliest};
 use crate::adapter::{Adapter, AddressHandle, Event, MAD_LEN, Management, Path, PortInfo};
 use crate::adapter::{Received, WorkError};
 use crate::dma::engine::{Addressing, BATCH, Dma};
+use crate::dma::loan::{Pledge, PoolsId};
 use crate::dma::pool::{Pool, Receiving, Sending, Slot};
 use crate::report::WorkFailure;
 use crate::wire::datagram::{Envelope, Grh};
@@ -163,6 +164,19 @@ impl<A: Adapter> Transport<A> {
         self.dma.control().detach(queue, group, lid);
     }
 
+    pub fn has_cache(&mut self) -> bool {
+        self.dma.has_cache()
+    }
+
+    pub fn pools_id(&self) -> PoolsId {
+        self.dma.pools_id()
+    }
+
+    /// Whether `pledge` is for these pools.
+    pub fn is_pledged(&self, pledge: &Pledge) -> bool {
+        self.dma.is_pledged(pledge)
+    }
+
     pub fn send_pool(&self) -> &Pool<Sending> {
         &self.dma.send
     }
@@ -267,8 +281,8 @@ impl<A: Adapter> Transport<A> {
         self.dma.post_receives();
     }
 
-    pub fn set_observer(&mut self, observer: Observer) {
-        self.observer = Some(observer);
+    pub fn set_observer(&mut self, observer: Option<Observer>) {
+        self.observer = observer;
     }
 
     pub fn is_observed(&self) -> bool {

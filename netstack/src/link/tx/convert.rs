@@ -56,13 +56,14 @@ pub fn arp(
     if let Some(station) = station {
         if operation == arp::REQUEST && sender_ip.is_unspecified() {
             // It is probing (RFC 5227 §2.1.1), so the address is not its own yet.
-            parts.hosts.release_address((origin.partition, target_ip.into()), Some(station));
+            parts.hosts.release_address((origin.partition, target_ip.into()), station);
         } else if operation == arp::REPLY
             && station == origin.station
             && origin.destination == parts.hosts.driver_mac()
         {
             let asker = if target_ip.is_unspecified() { Asker::Nobody } else { Asker::Driver };
             parts.hosts.answered(station, asker, sender_ip.into(), parts.cx.now);
+            parts.claims.answered((origin.partition, sender_ip.into()), station, parts.cx.now);
         }
     }
     let target = match operation {
@@ -105,6 +106,7 @@ fn discovery(
         claim(parts, origin, own.unwrap_or_default(), (!is_shared).then_some(own_ip))?;
     if let Some(station) = station.filter(|&station| is_answer && station == origin.station) {
         parts.hosts.answered(station, Asker::Driver, own_ip, parts.cx.now);
+        parts.claims.answered((origin.partition, own_ip), station, parts.cx.now);
     }
     if let Some((station, is_router)) = station.zip(summary.is_router) {
         parts.hosts.set_router(station, is_router);
@@ -120,7 +122,7 @@ fn discovery(
     let Some(sought) = sought else { return Ok(None) };
     if ip.source.is_unspecified() {
         // Duplicate address detection (RFC 4862 §5.4.2): the station must hear a rival.
-        parts.hosts.release_address((origin.partition, sought.into()), Some(origin.station));
+        parts.hosts.release_address((origin.partition, sought.into()), origin.station);
         parts.hear_solicitations(origin.station, sought.into());
     }
     let is_for_all =

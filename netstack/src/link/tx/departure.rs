@@ -32,8 +32,10 @@ impl Origin {
         inspect: impl FnOnce(&Parts<A>) -> Result<Newcomer, DropReason>,
     ) -> Result<Self, DropReason> {
         let EthernetHeader { destination, source, vlan, ether_type } = *header;
-        if !matches!(ether_type, ether_type::IPV4 | ether_type::IPV6 | ether_type::ARP) {
-            return Err(DropReason::NotIp);
+        match ether_type {
+            ether_type::IPV4 | ether_type::IPV6 | ether_type::ARP => {}
+            ether_type::RARP if parts.policy.originates => {}
+            _ => return Err(DropReason::NotIp),
         }
         let partition = parts.fabric.partition_for(vlan)?;
         parts.make_room_for_a_frame();

@@ -34,7 +34,7 @@ impl<A: Adapter> Parts<A> {
     pub fn dhcp_crossing(&self, partition: PartitionId) -> dhcp::Crossing {
         dhcp::Crossing {
             partition: partition.0,
-            guid: self.cx.transport.port().gid.guid(),
+            guid: self.dhcp_identity.guid,
             now: self.cx.now,
             is_replay: self.policy.every_mac_is_a_station,
         }

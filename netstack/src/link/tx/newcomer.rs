@@ -24,6 +24,9 @@ pub fn inspect(
     if !parts.policy.checks_sources {
         return Ok(Newcomer::Nameless);
     }
+    if header.ether_type == ether_type::RARP {
+        return check_arrival(header.source, packet).map(|()| Newcomer::Nameless);
+    }
     let (source, is_reply) = if header.ether_type == ether_type::ARP {
         let arp = Arp::<MacAddress>::parse(packet)?;
         (IpAddr::V4(arp.sender_ip), arp.operation == arp::REPLY)
@@ -49,6 +52,14 @@ pub fn inspect(
     })
 }
 
+/// The only RARP that matters is a guest's question about itself, by which QEMU tells of its arrival.
+#[cold]
+pub fn check_arrival(source: MacAddress, packet: &[u8]) -> Result<(), DropReason> {
+    let is_arrival = Arp::<MacAddress>::parse(packet)
+        .is_ok_and(|rarp| rarp.operation == arp::REVERSE_REQUEST && rarp.target == source);
+    is_arrival.then_some(()).ok_or(DropReason::NotIp)
+}
+
 /// A MAC that finds no room is asked for its address, and nothing is kept of it. A real guest's
 /// answer then takes the place of a station that gives none, whatever flood goes on meanwhile.
 #[cold]
@@ -58,6 +69,9 @@ pub fn admit(
     newcomer: Newcomer,
 ) -> Result<StationId, DropReason> {
     let admitted = parts.admit(partition, mac, newcomer);
+    if let Ok(station) = admitted {
+        parts.hosts.arrived(station, parts.cx.now);
+    }
     // The last slot is left for the link's other questions.
     if let Err(DropReason::StationLimit | DropReason::NoQueue) = admitted
         && let Newcomer::Using(ip) = newcomer

@@ -2,14 +2,16 @@
 
 use super::departure::{Origin, Packet};
 use super::error::SendError;
-use super::packet;
+use super::packet::{self, Course};
 use crate::DropReason;
 use crate::adapter::Adapter;
 use crate::dma::engine::PACKET;
+use crate::link::ledger::Tally;
 use crate::link::messages;
 use crate::link::parts::Parts;
 use crate::translate::split::Split;
 use crate::translate::{checksum, icmp};
+use crate::wire::datagram::ENCAPSULATION_LEN;
 
 /// A transport checksum to store in the first fragment.
 #[derive(Clone, Copy)]
@@ -58,32 +60,56 @@ pub fn send_pieces(
         let write = |out: &mut [u8], _: &_, mtu| icmp::too_big(out, bytes, mtu);
         messages::too_big(parts, origin.station, origin.ether_type, write);
     }
-    let (split, pool) = (split?, parts.cx.transport.send_pool());
+    let split = split?;
+    send_written(parts, origin, &split, next_piece, patch, |index, out| {
+        split.write(bytes, index, out)
+    })
+}
+
+/// `write` puts the piece with an index into a slot, and returns its length.
+#[inline(always)]
+pub fn send_written(
+    parts: &mut Parts<impl Adapter>,
+    origin: &Origin,
+    split: &Split,
+    next_piece: Option<&mut usize>,
+    patch: Option<Patch>,
+    write: impl Fn(usize, &mut [u8]) -> usize,
+) -> Result<(), SendError> {
+    let pool = parts.cx.transport.send_pool();
     if next_piece.is_none() && split.count() > pool.free_slots() {
         let can_ever_fit = split.count() <= pool.slots();
         return Err(if can_ever_fit { SendError::Busy } else { DropReason::NoBuffer.into() });
     }
     let mut first = 0;
     let next = next_piece.unwrap_or(&mut first);
-    let (count, mut ends) = (split.count(), None);
-    while *next < count {
-        if parts.policy.waits_for_paths && parts.fabric.parked_slots().len() > 0 {
-            return Err(SendError::Busy);
-        }
+    let (mut course, mut followers, mut result) = (None, Tally::default(), Ok(()));
+    for index in *next..split.count() {
+        let is_waiting = parts.policy.waits_for_paths && parts.fabric.parked_slots().len() > 0;
         let pool = parts.cx.transport.send_pool_mut();
-        let slot = pool.take().ok_or(SendError::Busy)?;
-        let out = &mut pool.bytes_mut(&slot)[PACKET..];
-        let len = split.write(bytes, *next, out);
-        if let Some(Patch { position, value }) = patch.filter(|_| *next == 0) {
-            out[position..position + 2].copy_from_slice(&value.to_be_bytes());
-        }
-        *next += 1;
+        let Some(slot) = (!is_waiting).then(|| pool.take()).flatten() else {
+            (*next, result) = (index, Err(SendError::Busy));
+            break;
+        };
+        let len = write(index, &mut pool.bytes_mut(&slot)[PACKET..]);
         let piece = Packet { slot, start: PACKET, len };
-        match ends {
-            Some(ends) => packet::encapsulate(parts, origin, piece, ends)?,
-            None => ends = packet::send(parts, origin, piece)?,
+        if let Some(Course { ends, .. }) = course {
+            if let Err(reason) = packet::encapsulate(parts, origin, piece, ends) {
+                result = Err(reason.into());
+                break;
+            }
+            followers.add(ENCAPSULATION_LEN + len);
+            continue;
         }
+        if let Some(Patch { position, value }) = patch.filter(|_| index == 0) {
+            piece.buffer(parts)[position..position + 2].copy_from_slice(&value.to_be_bytes());
+        }
+        course = packet::send(parts, origin, piece)?;
     }
+    if let Some(Course { parties, .. }) = course {
+        parts.book_sent(parties, followers);
+    }
+    result?;
     parts.cx.counters.packets_fragmented += u64::from(split.makes_fragments());
     Ok(())
 }

@@ -1,37 +1,60 @@
 //! One packet that is in a slot: converted, addressed, given IPoIB's header and handed to the fabric.
 
-use core::net::IpAddr;
+use core::ops::Range;
 
-use super::convert;
 use super::departure::{Audience, Origin, Packet};
+use super::{convert, newcomer};
 use crate::adapter::Adapter;
 use crate::dma::engine::PACKET;
-use crate::link::fabric::{Datagram, Recipient};
+use crate::dma::pool::{Sending, Slot};
+use crate::link::fabric::{Datagram, PeerId, Recipient};
+use crate::link::hosts::Search;
 use crate::link::ids::StationId;
+use crate::link::ledger::{Parties, Tally};
 use crate::link::messages;
 use crate::link::parts::Parts;
 use crate::link::transport::QueueId;
 use crate::translate::icmp;
 use crate::translate::ip::{self, IpPacket};
-use crate::wire::datagram::ENCAPSULATION_LEN;
+use crate::wire::datagram::{ENCAPSULATION_LEN, encapsulation};
 use crate::wire::ethernet::ether_type;
 use crate::{DropReason, MacAddress};
 
 /// The queue pair that a packet leaves from, and its recipient.
 pub type Ends = (QueueId, Recipient);
 
-/// Sends a packet or frees its slot. Returns its ends, for further pieces of the same frame.
+/// The way that a packet took, which further pieces of the same frame take too.
+#[derive(Clone, Copy)]
+pub struct Course {
+    pub ends: Ends,
+    pub parties: Parties,
+}
+
+/// Sends a packet or frees its slot.
 #[inline(always)]
 pub fn send(
     parts: &mut Parts<impl Adapter>,
     origin: &Origin,
+    packet: Packet,
+) -> Result<Option<Course>, DropReason> {
+    send_to(parts, origin, packet, &mut None)
+}
+
+/// The same, where the caller may have found the `peer` already. That is cleared if the packet could
+/// have changed the link's tables.
+#[inline(always)]
+pub fn send_to(
+    parts: &mut Parts<impl Adapter>,
+    origin: &Origin,
     mut packet: Packet,
-) -> Result<Option<Ends>, DropReason> {
-    if let Some(ends) = convert_plain(parts, origin, &mut packet) {
-        return encapsulate(parts, origin, packet, ends).map(|()| Some(ends));
+    peer: &mut Option<PeerId>,
+) -> Result<Option<Course>, DropReason> {
+    if let Some(course) = convert_plain(parts, origin, &mut packet, *peer) {
+        return depart(parts, origin, packet, course);
     }
+    *peer = None;
     match convert_any(parts, origin, &mut packet) {
-        Ok(Some(ends)) => encapsulate(parts, origin, packet, ends).map(|()| Some(ends)),
+        Ok(Some(course)) => depart(parts, origin, packet, course),
         outcome => {
             parts.cx.transport.send_pool_mut().release(packet.slot);
             outcome
@@ -39,18 +62,40 @@ pub fn send(
     }
 }
 
-/// Puts the type and two reserved bytes before the packet (RFC 4391 §6).
+#[inline(always)]
+fn depart(
+    parts: &mut Parts<impl Adapter>,
+    origin: &Origin,
+    packet: Packet,
+    course: Course,
+) -> Result<Option<Course>, DropReason> {
+    let tally = Tally::one(ENCAPSULATION_LEN + packet.len);
+    encapsulate(parts, origin, packet, course.ends)?;
+    parts.book_sent(course.parties, tally);
+    Ok(Some(course))
+}
+
 #[inline(always)]
 pub fn encapsulate(
     parts: &mut Parts<impl Adapter>,
     origin: &Origin,
     Packet { slot, start, len }: Packet,
-    (queue, to): Ends,
+    ends: Ends,
 ) -> Result<(), DropReason> {
     let bytes = start - ENCAPSULATION_LEN..start + len;
-    let [high, low] = origin.ether_type.to_be_bytes();
     let header = &mut parts.cx.transport.send_pool_mut().bytes_mut(&slot)[bytes.start..start];
-    header.copy_from_slice(&[high, low, 0, 0]);
+    header.copy_from_slice(&encapsulation(origin.ether_type));
+    send_datagram(parts, slot, bytes, ends)
+}
+
+/// For `bytes` that start with IPoIB's header.
+#[inline(always)]
+pub fn send_datagram(
+    parts: &mut Parts<impl Adapter>,
+    slot: Slot<Sending>,
+    bytes: Range<usize>,
+    (queue, to): Ends,
+) -> Result<(), DropReason> {
     parts.fabric.send(&mut parts.cx, Datagram { slot, bytes, queue, to })
 }
 
@@ -61,7 +106,8 @@ fn convert_plain(
     parts: &mut Parts<impl Adapter>,
     origin: &Origin,
     packet: &mut Packet,
-) -> Option<Ends> {
+    peer: Option<PeerId>,
+) -> Option<Course> {
     let plain = ip::plain(origin.ether_type, packet.bytes(parts))?;
     let Parts { cx, fabric, hosts, .. } = parts;
     let queue = fabric.queue(origin.station)?;
@@ -69,22 +115,30 @@ fn convert_plain(
     if !fits || hosts.is_new_source(origin.station, plain.source) {
         return None;
     }
-    let peer = fabric.peers().find(origin.partition, origin.destination)?;
+    let peer = match peer {
+        Some(peer) => peer,
+        None => fabric.peers().find(origin.partition, origin.destination)?,
+    };
     let recipient = fabric.cached_recipient(cx, peer)?;
     packet.len = plain.len;
-    Some((queue, recipient))
+    let parties = Parties { station: origin.station, peer: Some(peer) };
+    Some(Course { ends: (queue, recipient), parties })
 }
 
-/// `None` for a station's answer to the link's own question, which goes no further.
+/// `None` for what is meant for the link itself: an answer to its question, or a guest's RARP.
 #[inline(never)]
 fn convert_any(
     parts: &mut Parts<impl Adapter>,
     origin: &Origin,
     packet: &mut Packet,
-) -> Result<Option<Ends>, DropReason> {
+) -> Result<Option<Course>, DropReason> {
     let Origin { partition, station, destination, ether_type, .. } = *origin;
     let (audience, ip) = if ether_type == ether_type::ARP {
         (convert::arp(parts, origin, packet)?, None)
+    } else if ether_type == ether_type::RARP {
+        newcomer::check_arrival(parts.hosts.identity(station).1, packet.bytes(parts))?;
+        parts.hosts.arrived(station, parts.cx.now);
+        return Ok(None);
     } else {
         let ip = ip::inspect(ether_type, packet.bytes(parts))?;
         packet.len = ip.len;
@@ -100,13 +154,17 @@ fn convert_any(
         return Err(DropReason::TooBig);
     }
     let queue = parts.queue_of(station)?;
+    let peer = match audience {
+        Audience::Unicast => parts.fabric.peers().find(partition, destination),
+        Audience::Peer(peer) => Some(peer),
+        _ => None,
+    };
     let recipient = match audience {
-        Audience::Unicast => match parts.fabric.peers().find(partition, destination) {
+        Audience::Unicast | Audience::Peer(_) => match peer {
             Some(peer) => parts.fabric.peer_recipient(peer),
             None if destination == parts.hosts.driver_mac() => return Ok(None),
             None => other_recipient(parts, origin, ip.as_ref())?,
         },
-        Audience::Peer(peer) => parts.fabric.peer_recipient(peer),
         Audience::Group(group) => {
             parts.fabric.group_recipient(&mut parts.cx, (partition, group))?
         }
@@ -115,7 +173,7 @@ fn convert_any(
         }
         Audience::Broadcast => parts.fabric.broadcast_recipient(partition)?,
     };
-    Ok(Some((queue, recipient)))
+    Ok(Some(Course { ends: (queue, recipient), parties: Parties { station, peer } }))
 }
 
 /// For a unicast MAC that no peer has.
@@ -134,34 +192,14 @@ fn other_recipient(
             .own_recipient(partition, address, parts.cx.now)
             .ok_or(DropReason::NoPath);
     }
-    if parts.hosts.find(partition, destination).is_some() {
-        return Err(DropReason::LocalDestination);
-    }
     if let Some(ip) = ip.filter(|ip| !ip.destination.is_multicast()) {
-        search_for_peer(parts, origin, ip);
+        let search = Search { mac: destination, source: ip.source, destination: ip.destination };
+        parts.hosts.start_search(origin.station, search, parts.cx.now);
     }
-    Err(DropReason::UnknownDestination)
-}
-
-/// Heals the peer table by asking for the packet's destination in ARP or ND. If that lies behind a
-/// router, nobody answers, and the sender's own reachability check heals the table instead.
-fn search_for_peer(parts: &mut Parts<impl Adapter>, origin: &Origin, ip: &IpPacket) {
-    let (station, (_, mac)) = (origin.station, parts.hosts.identity(origin.station));
-    let source = parts.hosts.start_search(station, ip.source, origin.destination, parts.cx.now);
-    match (source, ip.destination) {
-        (Some(IpAddr::V4(source)), IpAddr::V4(sought)) => {
-            let request = messages::arp_request(mac, source, sought);
-            send_own(parts, (station, MacAddress::BROADCAST), ether_type::ARP, |out| {
-                request.emit(out)
-            });
-        }
-        (Some(IpAddr::V6(source)), IpAddr::V6(sought)) if !source.is_unspecified() => {
-            send_own(parts, (station, MacAddress::BROADCAST), ether_type::IPV6, |out| {
-                icmp::neighbor_solicitation(out, source, icmp::solicited_node(sought), sought, mac)
-            });
-        }
-        _ => {}
-    }
+    Err(match parts.hosts.find(partition, destination) {
+        Some(_) => DropReason::LocalDestination,
+        None => DropReason::UnknownDestination,
+    })
 }
 
 /// Sends a packet that the link writes in a station's name, if there is a slot. `write` gives
@@ -172,6 +210,10 @@ pub fn send_own(
     ether_type: u16,
     write: impl FnOnce(&mut [u8]) -> usize,
 ) {
+    // Peers would learn a queue pair that is about to close, or is not in use yet.
+    if parts.fabric.is_standing_by() {
+        return;
+    }
     let pool = parts.cx.transport.send_pool_mut();
     let Some(slot) = pool.take() else { return };
     let len = write(&mut pool.bytes_mut(&slot)[PACKET..]);

@@ -1,30 +1,33 @@
-//! Sums, and optionally copies, whole blocks with the widest vectors that the processor has.
+//! Sums, and optionally copies, bytes with the widest vectors that the processor has.
 #![allow(unsafe_code)]
 
-pub type Block = [u8; 64];
+type Block = [u8; 64];
 
+/// The shortest input.
+pub const LEAST_LEN: usize = size_of::<Block>();
 /// More would overflow the 32-bit sum.
-pub const MOST_BLOCKS: usize = 1024;
+pub const MOST_LEN: usize = 1 << 16;
 
-/// Sums at most [`MOST_BLOCKS`], and copies them to `to`, which is empty or as long as `from`.
-#[inline]
-pub fn copy_and_sum(to: &mut [Block], from: &[Block]) -> u16 {
+/// Sums `from`, whose length is even and within the two limits. If it `COPIES`, `to` is as long.
+#[inline(always)]
+pub fn copy_and_sum<const COPIES: bool>(to: &mut [u8], from: &[u8]) -> u16 {
     #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-    if let Some(sum) = x86::avx512(to, from).or_else(|| x86::avx2(to, from)) {
+    if let Some(sum) = x86::avx512::<COPIES>(to, from) {
+        return sum;
+    } else if let Some(sum) = x86::avx2::<COPIES>(to, from) {
         return sum;
     }
-    portable(to, from)
+    portable::<COPIES>(to, from)
 }
 
-fn portable(to: &mut [Block], from: &[Block]) -> u16 {
-    to.copy_from_slice(&from[..to.len()]);
-    smoltcp::wire::checksum::data(from.as_flattened())
+fn portable<const COPIES: bool>(to: &mut [u8], from: &[u8]) -> u16 {
+    if COPIES {
+        to.copy_from_slice(from);
+    }
+    smoltcp::wire::checksum::data(from)
 }
 
 /// Targets without SSE2, such as kernels, must not touch vector registers at all.
-///
-/// Each 32-bit lane sums whole words, wrapping, and their upper halves apart. What the upper halves
-/// did not put into the first sum, the lower halves did.
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
 mod x86 {
     use core::arch::x86_64::*;
@@ -36,62 +39,89 @@ mod x86 {
     cpufeatures::new!(has_avx2, "avx2");
     cpufeatures::new!(has_avx512, "avx512f", "avx512vbmi2");
 
-    #[inline]
-    pub fn avx2(to: &mut [Block], from: &[Block]) -> Option<u16> {
+    /// Blocks in one turn of a loop. It leaves few over of a full segment, at each usual MTU.
+    const GROUP: usize = 10;
+    /// The block at offset `n` keeps the last `n` bytes of another.
+    static KEEP_LAST: [Block; 2] = [[0; 64], [0xff; 64]];
+
+    #[inline(always)]
+    pub fn avx2<const COPIES: bool>(to: &mut [u8], from: &[u8]) -> Option<u16> {
         // SAFETY: the processor and the operating system support AVX2.
-        has_avx2::get().then(|| unsafe { with_avx2(to, from) })
+        if has_avx2::get() { Some(unsafe { with_avx2::<COPIES>(to, from) }) } else { None }
     }
 
     /// VBMI2 is not used. It marks the processors that keep their clock speed under AVX-512.
-    #[inline]
-    pub fn avx512(to: &mut [Block], from: &[Block]) -> Option<u16> {
-        // SAFETY: the processor and the operating system support AVX-512F.
-        has_avx512::get().then(|| unsafe { with_avx512(to, from) })
-    }
-
-    /// Two loops, so that neither asks for each block whether to copy it. Each takes two blocks a
-    /// turn, which halves the cost of looping.
     #[inline(always)]
-    fn copy_each(to: &mut [Block], from: &[Block], mut add: impl FnMut(Block)) {
-        let ((to_pairs, to_odd), (pairs, odd)) = (to.as_chunks_mut::<2>(), from.as_chunks::<2>());
-        if to_pairs.is_empty() {
-            pairs.iter().for_each(|pair| pair.iter().copied().for_each(&mut add));
-        }
-        for (to, &pair) in to_pairs.iter_mut().zip(pairs) {
-            *to = pair;
-            pair.into_iter().for_each(&mut add);
-        }
-        if let Some(&block) = odd.first() {
-            to_odd.first_mut().into_iter().for_each(|to| *to = block);
-            add(block);
-        }
+    pub fn avx512<const COPIES: bool>(to: &mut [u8], from: &[u8]) -> Option<u16> {
+        // SAFETY: the processor and the operating system support AVX-512F.
+        if has_avx512::get() { Some(unsafe { with_avx512::<COPIES>(to, from) }) } else { None }
     }
 
+    /// Gives `add` each whole block, and then the last 64 bytes with those that it has had blanked.
+    /// `add` returns its block, from its registers, or the compiler would make a second pass to copy.
+    #[inline(always)]
+    fn copy_each<const COPIES: bool>(
+        to: &mut [u8],
+        from: &[u8],
+        mut add: impl FnMut(Block) -> Block,
+    ) {
+        let to = &mut to[..if COPIES { from.len() } else { 0 }];
+        let (blocks, rest) = from.as_chunks::<64>();
+        let (groups, others) = blocks.as_chunks::<GROUP>();
+        let (to_groups, to_others) = to.as_chunks_mut::<64>().0.as_chunks_mut::<GROUP>();
+        if COPIES {
+            for (to, group) in to_groups.iter_mut().zip(groups) {
+                for index in 0..GROUP {
+                    to[index] = add(group[index]);
+                }
+            }
+            to_others.iter_mut().zip(others).for_each(|(to, &block)| *to = add(block));
+        } else {
+            for group in groups {
+                for &block in group {
+                    add(block);
+                }
+            }
+            others.iter().for_each(|&block| _ = add(block));
+        }
+        let last: Block = *from.last_chunk().expect("a block or more");
+        to.last_chunk_mut().into_iter().for_each(|to| *to = last);
+        let keep = &KEEP_LAST.as_flattened()[rest.len()..][..64];
+        add(core::array::from_fn(|index| last[index] & keep[index]));
+    }
+
+    /// One instruction adds neighbouring words into a 32-bit lane, but only signed ones. So each is
+    /// first lowered by 2^15, which the end makes up for.
     #[target_feature(enable = "avx2")]
-    fn with_avx2(to: &mut [Block], from: &[Block]) -> u16 {
-        let (mut whole, mut upper) = (_mm256_setzero_si256(), _mm256_setzero_si256());
-        copy_each(to, from, |block| {
+    fn with_avx2<const COPIES: bool>(to: &mut [u8], from: &[u8]) -> u16 {
+        let (mut lanes, signs) = (_mm256_setzero_si256(), _mm256_set1_epi16(i16::MIN));
+        copy_each::<COPIES>(to, from, |block| {
             // SAFETY: the sizes are equal, and any bits are valid for both types.
             let [a, b] = unsafe { transmute::<Block, [__m256i; 2]>(block) };
-            whole = _mm256_add_epi32(whole, _mm256_add_epi32(a, b));
-            upper = _mm256_add_epi32(
-                upper,
-                _mm256_add_epi32(_mm256_srli_epi32(a, 16), _mm256_srli_epi32(b, 16)),
-            );
+            let pairs =
+                |words| _mm256_madd_epi16(_mm256_xor_si256(words, signs), _mm256_set1_epi16(1));
+            lanes = _mm256_add_epi32(lanes, _mm256_add_epi32(pairs(a), pairs(b)));
+            // SAFETY: as above.
+            unsafe { transmute::<[__m256i; 2], Block>([a, b]) }
         });
-        let lanes = _mm256_add_epi32(_mm256_sub_epi32(whole, _mm256_slli_epi32(upper, 16)), upper);
+        let lowered = ((from.len() / 64 + 1) * 32) << 15;
         // SAFETY: as above.
-        fold(unsafe { transmute::<__m256i, [u32; 8]>(lanes) }.into_iter().sum())
+        let lanes = unsafe { transmute::<__m256i, [u32; 8]>(lanes) };
+        fold(lanes.into_iter().fold(lowered as u32, u32::wrapping_add))
     }
 
+    /// Each 32-bit lane sums whole words, wrapping, and their upper halves apart. What the upper
+    /// halves did not put into the first sum, the lower halves did.
     #[target_feature(enable = "avx512f")]
-    fn with_avx512(to: &mut [Block], from: &[Block]) -> u16 {
+    fn with_avx512<const COPIES: bool>(to: &mut [u8], from: &[u8]) -> u16 {
         let (mut whole, mut upper) = (_mm512_setzero_si512(), _mm512_setzero_si512());
-        copy_each(to, from, |block| {
+        copy_each::<COPIES>(to, from, |block| {
             // SAFETY: the sizes are equal, and any bits are valid for both types.
             let words = unsafe { transmute::<Block, __m512i>(block) };
             whole = _mm512_add_epi32(whole, words);
             upper = _mm512_add_epi32(upper, _mm512_srli_epi32(words, 16));
+            // SAFETY: as above.
+            unsafe { transmute::<__m512i, Block>(words) }
         });
         let lanes = _mm512_add_epi32(_mm512_sub_epi32(whole, _mm512_slli_epi32(upper, 16)), upper);
         fold(_mm512_reduce_add_epi32(lanes).cast_unsigned())
@@ -102,27 +132,30 @@ mod x86 {
 mod tests {
     use super::*;
 
-    type Width = fn(&mut [Block], &[Block]) -> Option<u16>;
+    type Width = fn(&mut [u8], &[u8]) -> Option<u16>;
 
     #[test]
     fn every_width_agrees_with_a_word_at_a_time() {
-        let widths: &[Width] = &[
-            |to, from| Some(portable(to, from)),
+        let widths: &[[Width; 2]] = &[
+            [
+                |to, from| Some(portable::<true>(to, from)),
+                |to, from| Some(portable::<false>(to, from)),
+            ],
             #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-            x86::avx2,
+            [x86::avx2::<true>, x86::avx2::<false>],
             #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-            x86::avx512,
+            [x86::avx512::<true>, x86::avx512::<false>],
         ];
-        let mixed =
-            |block: usize| core::array::from_fn(|byte| ((block * 64 + byte).pow(2) % 251) as u8);
-        for from in [vec![[0xff; 64]; MOST_BLOCKS], (0..31).map(mixed).collect(), vec![]] {
-            let words = from.as_flattened().as_chunks::<2>().0.iter();
+        let mixed = |len: usize| (0..len).map(|byte| (byte.pow(2) % 251) as u8).collect();
+        let extremes = [vec![0xff; MOST_LEN], vec![0; MOST_LEN]];
+        for from in (LEAST_LEN..800).step_by(2).map(mixed).chain(extremes) {
+            let words = from.as_chunks::<2>().0.iter();
             let expected =
                 words.fold(0, |sum, &word| super::super::add(sum, u16::from_be_bytes(word)));
-            for width in widths {
-                let mut to = vec![[0; 64]; from.len()];
-                let Some(sum) = width(&mut to, &from) else { continue };
-                assert_eq!((sum, width(&mut [], &from)), (expected, Some(expected)));
+            for [copy, sum] in widths {
+                let mut to = vec![1; from.len()];
+                let Some(copied) = copy(&mut to, &from) else { continue };
+                assert_eq!((copied, sum(&mut [], &from)), (expected, Some(expected)));
                 assert!(to == from);
             }
         }

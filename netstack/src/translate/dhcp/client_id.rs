@@ -25,13 +25,17 @@ pub enum ClientId {
     Mellanox,
     /// The client's own, whatever its form. A client that sends none gets [`Self::Rfc4361`]'s.
     Keep,
+    /// As [`Self::Rfc4361`], with a DUID-LL of the client's MAC address in place of the port's GUID.
+    /// So a guest keeps it when it moves to another host.
+    Mac,
 }
 
-const NAMES: [(ClientId, &str); 4] = [
+const NAMES: [(ClientId, &str); 5] = [
     (ClientId::Rfc4361, "rfc4361"),
     (ClientId::Guid, "guid"),
     (ClientId::Mellanox, "mellanox"),
     (ClientId::Keep, "keep"),
+    (ClientId::Mac, "mac"),
 ];
 
 impl fmt::Display for ClientId {
@@ -40,7 +44,7 @@ impl fmt::Display for ClientId {
     }
 }
 
-/// `rfc4361`, `guid`, `mellanox` or `keep`, in either case.
+/// `rfc4361`, `guid`, `mellanox`, `mac` or `keep`, in either case.
 impl FromStr for ClientId {
     type Err = Error;
 
@@ -50,7 +54,7 @@ impl FromStr for ClientId {
             Error::new(
                 ErrorKind::InvalidInput,
                 format!("`{text}` is not a form of DHCP client identifier"),
-                "expected rfc4361, guid, mellanox or keep",
+                "expected rfc4361, guid, mellanox, mac or keep",
             )
         })
     }
@@ -59,6 +63,7 @@ impl FromStr for ClientId {
 const NODE_SPECIFIC: u8 = 0xff;
 const INFINIBAND: u8 = 32;
 const DUID_LL: [u8; 4] = [0, 3, 0, INFINIBAND];
+const DUID_LL_ETHERNET: [u8; 4] = [0, 3, 0, 1];
 const DUID_MELLANOX: [u8; 7] = [0, 2, 0, 0, 0x02, 0xc9, 0];
 
 impl ClientId {
@@ -75,17 +80,18 @@ impl ClientId {
         let id = match (self, own) {
             (Self::Keep, Some(_)) => return None,
             // The type, an IAID, and a DUID of a type and at least one byte.
-            (Self::Rfc4361, Some(own @ [NODE_SPECIFIC, ..])) if own.len() >= 8 => return None,
-            (Self::Rfc4361 | Self::Keep, _) => {
+            (Self::Rfc4361 | Self::Mac, Some(own @ [NODE_SPECIFIC, ..])) if own.len() >= 8 => {
+                return None;
+            }
+            (Self::Rfc4361 | Self::Keep | Self::Mac, _) => {
                 // Clients that share a MAC address, as under ipvlan, differ only in their own ids.
                 let chosen = own.filter(|own| own[1..] != mac.octets());
                 let salt = chosen.map_or(0, |own| iaid(MacAddress::for_dhcp_client(own)));
-                ShortId::new(&[
-                    &[NODE_SPECIFIC],
-                    &(iaid(mac) ^ salt).to_be_bytes(),
-                    &DUID_LL,
-                    &guid,
-                ])
+                let (duid, address) = match self {
+                    Self::Mac => (DUID_LL_ETHERNET, &mac.octets()[..]),
+                    _ => (DUID_LL, &guid[..]),
+                };
+                ShortId::new(&[&[NODE_SPECIFIC], &(iaid(mac) ^ salt).to_be_bytes(), &duid, address])
             }
             (Self::Guid, _) if is_port => of_port,
             (Self::Guid, _) => ShortId::new(&[of_port.bytes(), &mac.octets()]),

@@ -76,6 +76,17 @@ impl Transactions {
         self.has_overflowed
     }
 
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Oldest first.
+    pub fn in_order(&self) -> impl Iterator<Item = &Transaction> {
+        let mut entries: Vec<_> = self.entries.iter().collect();
+        entries.sort_unstable_by_key(|entry| entry.serial);
+        entries.into_iter().map(|entry| &entry.transaction)
+    }
+
     pub fn any(&self, wanted: impl Fn(&Transaction) -> bool) -> bool {
         self.entries.iter().any(|entry| wanted(&entry.transaction))
     }

@@ -257,6 +257,9 @@ fn each_style_gives_its_documented_id() {
             "ff 00000000 0002 000002c9 00 0002c903000b6521",
             "ff af3c9442 0002 000002c9 00 0002c903000b6521",
         ),
+        // RFC 4361 §6.1, with the DUID-LL of RFC 8415 §11.4.
+        ("mac", "", "ff 30e36201 0003 0001 02005e100001", "ff af3c9442 0003 0001 525400123456"),
+        ("mac", NETWORKD_ID, NETWORKD_ID, NETWORKD_ID),
         ("keep", own, own, own),
         ("keep", "", DEFAULT_ID, "ff af3c9442 0003 0020 0002c903000b6521"),
     ] {
@@ -266,7 +269,7 @@ fn each_style_gives_its_documented_id() {
         assert_eq!(driver.send(&request).0.client_id(), hex(port_id), "{style}");
         assert_eq!(driver.send_from_guest(&request, guest(0x56)).client_id(), hex(guest_id));
     }
-    assert!("mac".parse::<ClientId>().unwrap_err().remedy().contains("mellanox"));
+    assert!("duid".parse::<ClientId>().unwrap_err().remedy().contains("mellanox"));
 }
 
 #[test]

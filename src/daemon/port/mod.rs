@@ -1,4 +1,6 @@
-//! The port as the driver meets it: not ready yet, or shared with others.
+//! The port as the driver meets it: its own, shared with others, or a predecessor's.
+
+mod predecessor;
 
 use std::os::fd::AsFd;
 use std::thread;
@@ -6,64 +8,68 @@ use std::time::Instant;
 
 use ipoib_netstack::ErrorKind;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Resource, geteuid, getrlimit};
 
+pub use self::predecessor::Predecessor;
 use super::control::mailbox::{Command, Mailbox};
 use super::host::Notifications;
-use super::process::systemd::Supervisor;
 use super::process::threads::spawn;
 use super::settings::Settings;
-use crate::runtime::Runtime;
+use crate::port::DeviceName;
+use crate::runtime::{Plan, Runtime, Unopened};
 
-const RETRY_INTERVAL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// How long the kernel's answer to who else uses the port is trusted.
 const USERS_INTERVAL: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 /// The pause after asking is at least this many times as long as the asking.
 const USERS_PAUSE_FACTOR: u32 = 20;
+/// Room for the larger pools, twice over, and for the guests' queue pairs.
+const AMPLE_LOCKED_MEMORY: u64 = 64 << 20;
 
-/// Opens the port, and waits for one that is not ready. `None` if asked to stop meanwhile.
-pub fn open(
-    settings: &Settings,
-    mailbox: &Mailbox,
-    supervisor: &mut Supervisor,
-) -> anyhow::Result<Option<Runtime>> {
-    let (name, device) = (settings.name(), settings.device.clone().unwrap_or_default());
-    let mut is_waiting = false;
-    while !mailbox.is_stopping() {
-        let error = match Runtime::open(&device, settings.port_options(), settings.link_config()) {
-            Ok(runtime) => return Ok(Some(runtime)),
-            Err(error) => error,
-        };
-        match error.kind() {
-            ErrorKind::NotReady if !is_waiting => {
-                is_waiting = true;
-                log::warn!("{name} is waiting: {error}");
-                // Like a missing subnet manager, this must not hold up the boot.
-                supervisor.notify("STATUS", &format!("{name} is waiting: {error}"));
-                supervisor.notify("READY", "1");
-            }
-            // A virtual function takes its GUID only when it is bound to its driver again.
-            ErrorKind::NotReady | ErrorKind::NotFound | ErrorKind::AdapterGone if is_waiting => {}
-            _ => return Err(error.into()),
+pub fn open(settings: &Settings) -> Result<Runtime, Unopened> {
+    follow(settings, || Plan::new(&settings.devices()))
+}
+
+/// Opens the ports while `predecessor` has its own, and stands by. It never waits.
+pub fn open_beside(settings: &Settings, predecessor: &Predecessor) -> anyhow::Result<Runtime> {
+    follow(settings, || predecessor.plan(&settings.devices(), &settings.port_options()))
+        .map_err(|why| why.into_error().into())
+}
+
+/// The usual limit on locked memory, 8 MiB, has room only for the smaller pools. It spares a root
+/// that has CAP_IPC_LOCK, which only an attempt can show.
+fn follow(settings: &Settings, plan: impl Fn() -> Plan) -> Result<Runtime, Unopened> {
+    let open = |config| Runtime::follow(plan(), &settings.port_options(), config);
+    let may_fit = getrlimit(Resource::Memlock).current.is_none_or(|it| it >= AMPLE_LOCKED_MEMORY)
+        || geteuid().is_root() && settings.user.is_none();
+    match settings.ample_link_config().filter(|_| may_fit).map(open) {
+        Some(Err(Unopened::Refused(error))) if error.kind() == ErrorKind::Memory => {
+            open(settings.link_config()).inspect(|_| {
+                log::warn!("the receive pool is small, so bursts may be lost: {error}");
+            })
         }
-        // A failure only shortens the pause.
-        let _ = poll(&mut [PollFd::new(mailbox, PollFlags::IN)], Some(&RETRY_INTERVAL));
-        supervisor.retry();
+        Some(opened) => opened,
+        None => open(settings.link_config()),
     }
-    Ok(None)
+}
+
+/// Whether anything but this process may be listening to groups on any of the ports.
+pub fn is_shared(runtime: &Runtime) -> bool {
+    runtime.ports().iter().any(|port| port.device.is_shared())
 }
 
 /// Has the link leave unused groups for as long as that cuts off nobody else.
 pub fn watch_users(runtime: &mut Runtime, mailbox: &'static Mailbox) {
-    let device = runtime.device().clone();
-    if device.is_soft() {
+    let devices: Vec<_> = runtime.ports().into_iter().map(|port| port.device).collect();
+    if devices.iter().all(DeviceName::is_soft) {
         return runtime.set_leaves_groups(true);
     }
     spawn("port", "unused groups are not left", move || {
         let tell = |is_shared| mailbox.send(Command::PortIsShared(is_shared));
+        let is_shared = || devices.iter().any(DeviceName::is_shared);
         loop {
             // Opened first, so that it hears of all that the answer misses.
             match Notifications::open(&[libc::RTNLGRP_LINK]) {
-                Ok(interfaces) => ask_once(|| device.is_shared(), interfaces, USERS_INTERVAL, tell),
+                Ok(interfaces) => ask_once(is_shared, interfaces, USERS_INTERVAL, tell),
                 Err(_) => _ = poll(&mut [], Some(&USERS_INTERVAL)),
             }
         }

@@ -1,4 +1,7 @@
-//! The one thread that carries traffic between a TAP and a link.
+//! The thread that keeps the link, and by default carries all traffic between it and the TAP.
+
+mod reports;
+mod succession;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -6,18 +9,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use ipoib_netstack::adapter::PortState;
-use ipoib_netstack::internal::LinkExt;
 use ipoib_netstack::internal::wire::datagram::ENCAPSULATION_LEN;
+use ipoib_netstack::internal::{Heritage, LinkExt};
 use ipoib_netstack::{DownReason, ErrorKind, Link, LinkState};
 use rustix::event::{PollFd, PollFlags};
 
+use self::reports::Told;
 use super::capture::Capture;
 use super::control::mailbox::{Command, Mailbox};
-use super::control::snapshot::{LinkSnapshot, Snapshot};
-use super::frontend::{self, Appearance, Pump, Tap};
-use super::host::{HostInterface, HostView};
+use super::frontend::{self, Appearance, Guests, MOST_QUEUES, Pump, Tap};
+use super::handover::Departure;
+use super::hints::{Hints, Secretary};
+use super::host::HostView;
 use super::monitor::Monitor;
 use super::process::systemd::Supervisor;
+use super::process::threads::Doorbell;
 use super::settings::Settings;
 use crate::runtime::Runtime;
 
@@ -32,58 +38,80 @@ pub struct EventLoop {
     runtime: Runtime,
     mailbox: &'static Mailbox,
     supervisor: Supervisor,
+    workers: usize,
     busy_poll: Duration,
+    idle_since: Option<Instant>,
     monitor: Monitor,
     host: Arc<HostView>,
+    /// The interface's name in the settings. It may have been renamed since.
+    given_name: String,
     /// Those of `--address`, which are announced without asking the host.
     given_addresses: Vec<IpAddr>,
     /// What the interface was last given, or should have been.
     appearance: Appearance,
     is_mtu_fixed: bool,
-    /// The link's state as the supervisor last heard it, and since when.
-    followed: Option<LinkState>,
-    followed_at: Instant,
+    told: Option<Told>,
+    told_at: Instant,
     capture: Option<Capture>,
+    secretary: Option<Secretary>,
+    /// An earlier run's hints, until the link can use them.
+    unrecalled: Option<Heritage>,
+    /// Rung for a reload that wins back root, if there can be one.
+    renewal: Option<Arc<Doorbell>>,
+    has_rung_for_renewal: bool,
+    /// The predecessors' counts of adapters that came back, and of failovers.
+    earlier: (u64, u64),
+    /// A successor that has taken over.
+    departure: Option<Departure>,
 }
 
 impl EventLoop {
-    /// Creates the interface, with no carrier.
-    pub fn open(
+    pub fn new(
         settings: &Settings,
+        tap: Tap,
         mut runtime: Runtime,
         mailbox: &'static Mailbox,
         supervisor: Supervisor,
-    ) -> anyhow::Result<Self> {
-        let name = settings.name().to_string();
-        let (mac, mtu) = (runtime.mac(), settings.mtu.unwrap_or(runtime.mtu()));
-        let tap = Tap::create(settings, mac, mtu)?;
+    ) -> Self {
+        let (name, controls) = (settings.name().to_string(), tap.controls());
+        let (appearance, mtu) = (controls.appearance(), controls.appearance().mtu);
         let given_addresses: Vec<_> = settings.address.iter().map(|cidr| cidr.addr()).collect();
         runtime.set_addresses(given_addresses.iter().copied());
         runtime.set_router(tap.interface().forwards_ipv6());
-        log::info!("{name}: on {} as {mac}", runtime.device());
-        Ok(Self {
-            monitor: Monitor::new(tap.controls(mtu)),
+        Self {
             pump: Pump::new(tap),
             runtime,
             mailbox,
             supervisor,
+            workers: settings.workers(),
             busy_poll: settings.busy_poll.unwrap_or_default(),
-            host: Arc::new(HostView { name, mtu, ..HostView::default() }),
+            idle_since: None,
+            monitor: Monitor::new(controls),
+            host: Arc::new(HostView { name: name.clone(), mtu, ..HostView::default() }),
+            given_name: name,
             given_addresses,
-            appearance: Appearance { mtu, megabits: None, has_carrier: false },
+            appearance,
             is_mtu_fixed: settings.mtu.is_some(),
-            followed: None,
-            followed_at: Instant::now(),
+            told: None,
+            told_at: Instant::now(),
             capture: None,
-        })
-    }
-
-    pub fn interface(&self) -> HostInterface {
-        self.pump.tap().interface()
+            secretary: None,
+            unrecalled: None,
+            renewal: None,
+            has_rung_for_renewal: false,
+            earlier: (0, 0),
+            departure: None,
+        }
     }
 
     pub fn runtime(&mut self) -> &mut Runtime {
         &mut self.runtime
+    }
+
+    /// VMs can connect from now on, and are served once the loop runs.
+    pub fn welcome(&mut self, guests: Option<Box<dyn Guests>>) -> anyhow::Result<()> {
+        self.pump.guests = guests;
+        self.pump.guests.iter().try_for_each(|guests| guests.take_paths())
     }
 
     pub fn record(&mut self, capture: Capture) {
@@ -92,7 +120,7 @@ impl EventLoop {
     }
 
     /// Waits briefly until each partition is up or has a reason not to be, and sets the MTU and
-    /// the speed. The carrier stays off.
+    /// the speed. The carrier stays as it is.
     pub fn wait_for_joins(&mut self) -> anyhow::Result<()> {
         let mailbox = self.mailbox;
         self.runtime.run_until([PollFd::new(mailbox, PollFlags::IN)], JOIN_LIMIT, |runtime| {
@@ -107,7 +135,8 @@ impl EventLoop {
             }
             anyhow::Ok(!is_under_way || mailbox.is_stopping())
         })?;
-        self.appearance = Appearance { has_carrier: false, ..self.next_appearance() };
+        let has_carrier = self.appearance.has_carrier;
+        self.appearance = Appearance { has_carrier, ..self.next_appearance() };
         self.monitor.show(self.appearance);
         let name = &self.host.name;
         self.pump
@@ -117,43 +146,80 @@ impl EventLoop {
     }
 
     /// Sets the carrier and reads the host's side. From then on another thread does both.
-    pub fn start_monitor(&mut self) {
+    pub fn start_monitor(&mut self, renewal: Option<Arc<Doorbell>>) {
+        if renewal.is_some() {
+            self.monitor.leave_refusals_to_a_reload();
+        }
+        self.renewal = renewal;
         self.update_appearance();
         if let Some(host) = self.monitor.start(self.host.clone(), self.mailbox) {
             self.follow_host(host);
         }
     }
 
-    /// Returns when asked to stop, or with a failure that waiting cannot mend.
-    pub fn run(&mut self) -> anyhow::Result<()> {
+    /// Has the service manager hold the interface open, if it can, so that it outlives a crash.
+    pub fn deposit_interface(&mut self) {
+        self.supervisor.deposit(self.pump.tap());
+    }
+
+    /// Returns when asked to stop, when a successor has taken over, or with a failure that waiting
+    /// cannot mend.
+    pub fn run(&mut self) -> anyhow::Result<Option<Departure>> {
+        // Root can be given up only while there is one thread.
+        self.pump.hire(self.workers, self.busy_poll);
+        self.pump.guests.iter().for_each(|guests| guests.serve());
         self.follow_link()?;
         self.supervisor.notify("READY", "1");
-        let mut idle_since = None;
-        while !self.mailbox.is_stopping() {
-            let reopens = self.runtime.reopens();
-            self.runtime.poll();
-            if self.runtime.reopens() != reopens
-                && let Some(capture) = &self.capture
-            {
-                capture.watch(&mut self.runtime);
-            }
-            self.follow_link()?;
-            self.run_commands();
-            let retry = self.supervisor.retry();
-            if self.pump.turn(&mut self.runtime)? {
-                idle_since = None;
-            } else if !self.busy_poll.is_zero()
-                && idle_since.get_or_insert_with(Instant::now).elapsed() < self.busy_poll
-            {
-                // The process whose packet we are polling for may need this core to send it.
-                std::thread::yield_now();
-                self.pump.expect_frames();
-            } else {
-                self.sleep(retry)?;
-            }
+        while self.departure.is_none() && !self.mailbox.is_stopping() {
+            self.turn(None)?;
         }
-        self.supervisor.notify("STOPPING", "1");
+        self.pump.dismiss_crew(&mut self.runtime)?;
+        if self.departure.is_none() {
+            self.supervisor.notify("STOPPING", "1");
+        }
+        Ok(self.departure.take())
+    }
+
+    /// Does what there is to do, or else sleeps, for at most `limit`.
+    fn turn(&mut self, limit: Option<Duration>) -> anyhow::Result<()> {
+        let link_changes = self.runtime.link_changes();
+        self.runtime.poll();
+        if self.runtime.link_changes() != link_changes
+            && let Some(capture) = &self.capture
+        {
+            capture.watch(&mut self.runtime);
+        }
+        self.run_commands();
+        self.follow_link()?;
+        let retry = self.supervisor.retry();
+        if self.pump.turn(&mut self.runtime)? || self.departure.is_some() {
+            self.idle_since = None;
+        } else if !self.busy_poll.is_zero()
+            && self.idle_since.get_or_insert_with(Instant::now).elapsed() < self.busy_poll
+        {
+            // The process whose packet we are polling for may need this core to send it.
+            std::thread::yield_now();
+            self.pump.expect_frames();
+        } else {
+            self.sleep(retry.into_iter().chain(limit).min())?;
+        }
         Ok(())
+    }
+
+    /// For a driver that ends with no successor. An interface that stays is left without carrier,
+    /// and with hints for its next driver.
+    pub fn let_go_of_interface(&mut self) {
+        self.pump.guests.iter().for_each(|guests| guests.give_up_paths());
+        let Some(Hints { setup, link }) = self.hints() else { return };
+        let is_kept = self.supervisor.keeps_descriptors();
+        if is_kept {
+            frontend::cut_carrier(self.pump.tap());
+        }
+        let stays = is_kept || setup.persists();
+        let hints = stays.then(|| Hints { setup: setup.after_orderly_stop(), link });
+        if let Some(secretary) = self.secretary.take() {
+            secretary.dismiss(hints.unwrap_or_default());
+        }
     }
 
     /// Leaves the groups, and ends the capture.
@@ -168,42 +234,45 @@ impl EventLoop {
     /// Sleeps until there is work, unless there is some already, and for at most `retry`.
     fn sleep(&mut self, retry: Option<Duration>) -> anyhow::Result<()> {
         let timeout = self.runtime.arm().into_iter().chain(retry).min();
-        // While a frame waits for send slots, the next ones wait in the kernel.
-        let frames = if self.pump.is_blocked() { PollFlags::empty() } else { PollFlags::IN };
-        let tap = PollFd::new(self.pump.tap(), frames);
-        let mail = PollFd::new(self.mailbox, PollFlags::IN);
-        let Some([tap, mail]) = self.runtime.sleep([tap, mail], timeout)? else {
+        if timeout == Some(Duration::ZERO) || !self.pump.arm() {
             self.pump.expect_frames();
             return Ok(());
-        };
-        if tap.contains(PollFlags::ERR) {
-            return Err(frontend::deleted());
         }
-        if !tap.is_empty() {
-            self.pump.expect_frames();
-        }
-        if !mail.is_empty() {
+        let mut watched: [_; 3 + MOST_QUEUES] =
+            std::array::from_fn(|_| PollFd::new(&self.runtime, PollFlags::IN));
+        watched[1] = PollFd::new(self.mailbox, PollFlags::IN);
+        let places = watched[2..].iter_mut().zip(self.pump.watched(&self.runtime));
+        let end = 2 + places.map(|(place, watch)| *place = watch).count();
+        Runtime::sleep_on(&mut watched[..end], timeout)?;
+        if !watched[1].revents().is_empty() {
             self.mailbox.silence();
         }
-        Ok(())
+        let events = watched[2..end].iter().fold(PollFlags::empty(), |all, it| all | it.revents());
+        self.pump.wake(events)
     }
 
     /// Makes the interface and the supervisor's status agree with the link.
     fn follow_link(&mut self) -> anyhow::Result<()> {
         self.update_appearance();
-        if self.followed.as_ref() != Some(self.runtime.state()) {
-            (self.followed, self.followed_at) =
-                (Some(self.runtime.state().clone()), Instant::now());
+        self.follow_hints();
+        if !self.told.as_ref().is_some_and(|told| told.still_holds(&self.runtime)) {
+            (self.told, self.told_at) = (Some(Told::of(&self.runtime)), Instant::now());
             self.tell_supervisor();
+        }
+        if let Some(renewal) = &self.renewal {
+            let has_need = self.needs_privilege();
+            if !std::mem::replace(&mut self.has_rung_for_renewal, has_need) && has_need {
+                renewal.ring();
+            }
         }
         match self.runtime.state() {
             LinkState::Failed(error) => Err(error.clone().into()),
-            // After `--user`, only a new start as root can open the device, and systemd makes one.
+            // Where no reload wins back root, only a new start can, and systemd makes one.
             LinkState::Down(DownReason::Adapter(error))
                 if error.kind() == ErrorKind::PermissionDenied
                     && self.runtime.link().is_none()
                     && self.supervisor.is_present()
-                    && self.followed_at.elapsed() > PERMISSION_LIMIT =>
+                    && self.told_at.elapsed() > PERMISSION_LIMIT =>
             {
                 Err(error.clone()).context("the adapter is back, but only a restart can open it")
             }
@@ -211,20 +280,13 @@ impl EventLoop {
         }
     }
 
-    fn tell_supervisor(&mut self) {
-        let (HostView { name, obstacle, .. }, Some(state)) = (&*self.host, &self.followed) else {
-            return;
-        };
-        let status = match obstacle.as_ref().filter(|_| state.is_up()) {
-            Some(obstacle) => format!("{name} is down: {obstacle}"),
-            None => format!("{name} is {state}"),
-        };
-        self.supervisor.notify("STATUS", &status);
+    pub fn needs_privilege(&self) -> bool {
+        self.runtime.needs_privilege() || self.monitor.needs_privilege()
     }
 
     fn update_appearance(&mut self) {
         let appearance = self.next_appearance();
-        if appearance != self.appearance {
+        if appearance != self.appearance && !self.runtime.stands_by() {
             self.appearance = appearance;
             self.monitor.show(appearance);
         }
@@ -255,8 +317,7 @@ impl EventLoop {
     fn run_commands(&mut self) {
         for command in self.mailbox.commands() {
             match command {
-                // It fails only if the client has stopped waiting.
-                Command::Snapshot(answer) => drop(answer.try_send(self.snapshot())),
+                Command::Call(work) => work(self),
                 Command::HostChanged(host) => self.follow_host(host),
                 Command::PortIsShared(is_shared) => self.runtime.set_leaves_groups(!is_shared),
             }
@@ -277,20 +338,6 @@ impl EventLoop {
             || old.obstacle.is_some() && self.host.obstacle.is_none();
         if let Some(link) = self.runtime.link_mut().filter(|_| is_reconnected) {
             link.query_listeners();
-        }
-    }
-
-    fn snapshot(&self) -> Snapshot {
-        Snapshot {
-            device: self.runtime.device().clone(),
-            state: self.runtime.state().clone(),
-            mac: self.runtime.mac(),
-            offload: self.pump.tap().merging().is_some(),
-            host: self.host.clone(),
-            counters: self.runtime.counters().clone(),
-            reopens: self.runtime.reopens(),
-            capture: self.capture.as_ref().map(Capture::status),
-            link: self.runtime.link().map(LinkSnapshot::of).unwrap_or_default(),
         }
     }
 }

@@ -1,7 +1,12 @@
 //! A smoltcp interface that follows its link.
 
+mod dead_ends;
+mod device;
+mod oversize;
+mod reassembly;
+mod touch_up;
+
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -10,8 +15,10 @@ use ipoib_netstack::{Config, Error, ErrorKind, Link, LinkState, MacAddress};
 use smoltcp::config::{IFACE_MAX_ADDR_COUNT, IFACE_MAX_MULTICAST_GROUP_COUNT};
 use smoltcp::iface::{self, Context, PollIngressSingleResult, PollResult, Routes, SocketSet};
 use smoltcp::socket::dhcpv4;
-use smoltcp::wire::IpCidr;
+use smoltcp::wire::{IpAddress, IpCidr};
 
+use self::dead_ends::LastResorts;
+use self::device::{Device, Shim};
 use crate::port::{DeviceName, Port, PortOptions};
 use crate::runtime::Runtime;
 
@@ -25,7 +32,8 @@ const BLOCKED_INTERVAL: Duration = Duration::from_millis(250);
 ///
 /// It can be used as soon as it is open: packets stay in their sockets until the link is up. It
 /// answers ping, has an IPv6 link-local address, takes its MTU from the fabric, announces its
-/// addresses whenever the link comes up, and reopens an adapter that was removed.
+/// addresses whenever the link comes up, and reopens an adapter that was removed. It fragments and
+/// reassembles, and drops and counts a packet that has no route or whose neighbour stays silent.
 ///
 /// The sockets are smoltcp's, and the caller's. One turn of the loop is [`poll`](Self::poll), work
 /// on the sockets, then [`wait`](Self::wait) or [`arm`](Self::arm). The
@@ -33,10 +41,7 @@ const BLOCKED_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Interface {
     runtime: Runtime,
     stack: iface::Interface,
-    /// The MTU that `stack` was made with.
-    mtu: usize,
-    /// The groups that were joined. A new `stack` must join them again, and smoltcp cannot list them.
-    groups: Vec<IpAddr>,
+    shim: Shim,
     /// The address that [`Interface::apply_dhcp`] set, and whether it set the default route.
     lease: Option<(IpCidr, bool)>,
 }
@@ -66,10 +71,13 @@ impl Interface {
             return Err(Error::new(ErrorKind::InvalidInput, "smoltcp has no VLANs", remedy));
         }
         let mut runtime = Runtime::open(device, options, config)?;
-        let now = runtime.now();
-        let stack = new_stack(runtime.link_mut().expect("a link has just been opened"), now);
-        let (mac, mtu) = (runtime.mac(), runtime.mtu());
-        let mut interface = Self { runtime, stack, mtu, groups: Vec::new(), lease: None };
+        let (mac, now, mut shim) =
+            (runtime.mac(), runtime.now(), Shim::new(runtime.clock().seed()));
+        let mut settings = iface::Config::new(mac.into());
+        settings.random_seed = runtime.clock().seed();
+        let link = runtime.link_mut().expect("a link has just been opened");
+        let stack = iface::Interface::new(settings, &mut Device { link, shim: &mut shim }, now);
+        let mut interface = Self { runtime, stack, shim, lease: None };
         interface.add_address(link_local(mac), 64)?;
         Ok(interface)
     }
@@ -81,21 +89,41 @@ impl Interface {
     /// Only if the link has failed for good, as when the adapter cannot reach the pools. A link
     /// that is merely down comes back by itself, and [`Interface::state`] says what it waits for.
     pub fn poll(&mut self, sockets: &mut SocketSet<'_>) -> Result<(), Error> {
+        self.poll_each(sockets, |_| {})
+    }
+
+    /// As [`Interface::poll`], and calls `after_packet` after each that has arrived.
+    pub(crate) fn poll_each<'s>(
+        &mut self,
+        sockets: &mut SocketSet<'s>,
+        mut after_packet: impl FnMut(&mut SocketSet<'s>),
+    ) -> Result<(), Error> {
         self.runtime.poll();
-        let now = self.runtime.now();
-        for _ in 0..RECEIVE_BUDGET {
-            // Looking for a frame polls the link, and a join may end at any poll.
-            self.follow_mtu();
-            let Some(link) = self.runtime.link_mut() else { break };
-            if self.stack.poll_ingress_single(now, link, sockets) == PollIngressSingleResult::None {
-                break;
+        let Self { runtime, stack, shim, .. } = self;
+        let now = runtime.now();
+        stack.poll_maintenance(now);
+        if let Some(link) = runtime.link_mut() {
+            shim.set_addresses(stack.ip_addrs());
+            let resorts = LastResorts::add(stack, shim.addresses());
+            let device = &mut Device { link, shim };
+            for _ in 0..RECEIVE_BUDGET {
+                if stack.poll_ingress_single(now, device, sockets) == PollIngressSingleResult::None
+                {
+                    break;
+                }
+                after_packet(sockets);
             }
-        }
-        self.follow_mtu();
-        self.stack.poll_maintenance(now);
-        if let Some(link) = self.runtime.link_mut() {
-            while self.stack.poll_egress(now, link, sockets) != PollResult::None {}
-            link.flush();
+            loop {
+                while stack.poll_egress(now, device, sockets) != PollResult::None {}
+                if !device.shim.has_answer() || !device.link.can_send() {
+                    break;
+                }
+                stack.poll_ingress_single(now, device, sockets);
+                after_packet(sockets);
+            }
+            resorts.remove(stack);
+            device.shim.settle(device.link, now);
+            device.link.flush();
         }
         match self.runtime.state() {
             // The next poll closes the port, and starts to wait for the adapter to return.
@@ -105,30 +133,17 @@ impl Interface {
         }
     }
 
-    /// smoltcp reads the MTU only once, so a new MTU needs a new stack. Sockets do not notice.
-    #[inline]
-    fn follow_mtu(&mut self) {
-        if self.runtime.mtu() == self.mtu {
-            return;
-        }
-        let now = self.runtime.now();
-        let Some(link) = self.runtime.link_mut() else { return };
-        self.mtu = link.mtu();
-        let mut old = std::mem::replace(&mut self.stack, new_stack(link, now));
-        std::mem::swap(self.stack.routes_mut(), old.routes_mut());
-        for &group in &self.groups {
-            // It fitted in the old table.
-            let _ = self.stack.join_multicast_group(group);
-        }
-        self.stack.update_ip_addrs(|addresses| addresses.extend(old.ip_addrs().iter().copied()));
-    }
-
     /// Sleeps until [`poll`](Self::poll) has work, a signal arrives, or `limit` has passed.
     ///
     /// # Errors
     ///
     /// If the system refuses to wait, for want of memory.
     pub fn wait(&mut self, sockets: &SocketSet<'_>, limit: Option<Duration>) -> Result<(), Error> {
+        // The test's loop moves the clock, once every node has had its turn.
+        #[cfg(feature = "testing")]
+        if self.runtime.device().test_port().is_some_and(|port| port.subnet().is_running()) {
+            return Ok(());
+        }
         let timeout = self.timeout(sockets).into_iter().chain(limit).min();
         self.runtime.sleep([], timeout).map(drop)
     }
@@ -138,7 +153,18 @@ impl Interface {
     /// which it may have already. Call this last before each sleep.
     #[must_use = "sleeping past the deadline stalls the link"]
     pub fn arm(&mut self, sockets: &SocketSet<'_>) -> Option<Instant> {
+        // A test's subnet never makes the descriptor readable.
+        #[cfg(feature = "testing")]
+        if self.runtime.device().test_port().is_some() {
+            return Some(Instant::now());
+        }
         self.timeout(sockets).map(|timeout| Instant::now() + timeout)
+    }
+
+    /// The time that the link and the sockets go by. It is monotonic, and in a test it is the
+    /// subnet's, so a program that times its own work by it can be tested without waiting.
+    pub fn now(&self) -> smoltcp::time::Instant {
+        self.runtime.now()
     }
 
     fn timeout(&mut self, sockets: &SocketSet<'_>) -> Option<Duration> {
@@ -146,11 +172,13 @@ impl Interface {
         if for_link == Some(Duration::ZERO) {
             return for_link;
         }
-        let can_send = self.link().is_some_and(Link::can_send);
+        let can_send = self.link().is_some_and(Link::can_send) && !self.shim.is_blocked();
         let least = if can_send { Duration::ZERO } else { BLOCKED_INTERVAL };
         let for_sockets = self.stack.poll_delay(self.runtime.now(), sockets);
         let for_sockets = for_sockets.map(|delay| least.max(delay.into()));
-        for_sockets.into_iter().chain(for_link).min()
+        let for_shim = self.shim.deadline().filter(|_| self.link().is_some());
+        let for_shim = for_shim.map(|deadline| self.runtime.clock().until(deadline));
+        [for_sockets, for_link, for_shim].into_iter().flatten().min()
     }
 
     /// Adds an address, or changes the prefix length of one, and announces it.
@@ -248,21 +276,13 @@ impl Interface {
                 ),
                 "leave one, or build with a higher SMOLTCP_IFACE_MAX_MULTICAST_GROUP_COUNT",
             ),
-        })?;
-        if !self.groups.contains(&group) {
-            self.groups.push(group);
-        }
-        Ok(())
+        })
     }
 
     /// Stops listening to a group, if the interface has joined it.
     pub fn leave_group(&mut self, group: impl Into<IpAddr>) {
-        let group = group.into();
-        if let Some(position) = self.groups.iter().position(|&joined| joined == group) {
-            self.groups.swap_remove(position);
-            // It fails only for an address that could not have been joined.
-            let _ = self.stack.leave_multicast_group(group);
-        }
+        // It fails only for an address that could not have been joined.
+        let _ = self.stack.leave_multicast_group(group.into());
     }
 
     /// The routes to other networks.
@@ -282,7 +302,7 @@ impl Interface {
 
     /// The IP MTU, from the last join of the broadcast group. Before the first, it is 2044.
     pub fn mtu(&self) -> usize {
-        self.mtu
+        self.runtime.mtu()
     }
 
     /// The link, for its counters, peers and groups. `None` while the adapter is away.
@@ -290,8 +310,8 @@ impl Interface {
         self.runtime.link()
     }
 
-    /// For the demo, which watches what passes between the stack and the link.
-    #[cfg(feature = "cli")]
+    /// For the demo, which watches what passes between the stack and the link, and for `net`.
+    #[cfg(any(feature = "cli", feature = "tokio"))]
     pub(crate) fn parts(&mut self) -> (&mut Runtime, &mut iface::Interface) {
         (&mut self.runtime, &mut self.stack)
     }
@@ -314,21 +334,20 @@ impl fmt::Debug for Interface {
     }
 }
 
-fn new_stack(link: &mut Link<Port>, now: smoltcp::time::Instant) -> iface::Interface {
-    let mut config = iface::Config::new(link.mac().into());
-    config.random_seed = RandomState::new().hash_one(());
-    iface::Interface::new(config, link, now)
-}
-
 /// From the MAC (RFC 4291, appendix A). One from the GUID would clash with the kernel's own ib0.
-fn link_local(mac: MacAddress) -> Ipv6Addr {
+pub(crate) fn link_local(mac: MacAddress) -> Ipv6Addr {
     let [a, b, c, d, e, f] = mac.octets();
     Ipv6Addr::from([0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f])
 }
 
+pub(crate) fn is_own(ip: impl Into<IpAddress>, addresses: &[IpCidr]) -> bool {
+    let ip = ip.into();
+    addresses.iter().any(|own| own.address() == ip)
+}
+
 /// Refuses what smoltcp would panic on.
 fn host_cidr(ip: IpAddr, prefix_len: u8) -> Result<IpCidr, Error> {
-    let address = smoltcp::wire::IpAddress::from(ip);
+    let address = IpAddress::from(ip);
     let longest = if ip.is_ipv4() { 32 } else { 128 };
     if address.is_unicast() && prefix_len <= longest {
         return Ok(IpCidr::new(address, prefix_len));
