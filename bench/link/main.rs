@@ -1,5 +1,7 @@
 //! Measures the library with no TAP. Each mode prints `name=value` pairs, for `bench/run`.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod frames;
 mod packets;
 mod scale;
@@ -12,7 +14,8 @@ use std::time::Duration;
 use ipoib::internal::Runtime;
 use ipoib::{Config, DeviceName, PortOptions};
 
-const USAGE: &str = "usage: link packets | tcp | segments [PACKETS] | scale PEERS GROUPS [PACKETS]";
+const USAGE: &str =
+    "usage: link packets | tcp | tokio | segments [PACKETS] | scale PEERS GROUPS [PACKETS]";
 const RUN_TIME: Duration = Duration::from_secs(2);
 
 fn open(fabric: &DeviceName) -> Runtime {
@@ -40,6 +43,10 @@ fn main() -> ExitCode {
         ["packets-sender", fabric] => packets::send(fabric),
         ["tcp"] => tcp::receive(&fabric),
         ["tcp-sender", fabric] => tcp::send(fabric),
+        #[cfg(feature = "tokio")]
+        ["tokio"] => asynchronous::receive(&fabric),
+        #[cfg(feature = "tokio")]
+        ["tokio-sender", fabric] => asynchronous::send(fabric),
         ["segments"] => segments::run(2_000_000),
         ["segments", packets] => segments::run(number(packets)),
         ["scale", peers, groups] => scale::run(number(peers), number(groups), 2_000_000),

@@ -10,7 +10,7 @@ use smoltcp::wire::IpAddress;
 use crate::{RUN_TIME, spawn_peer};
 
 const PORT: u16 = 5299;
-const BUFFER_LEN: usize = 1 << 20;
+pub const BUFFER_LEN: usize = 1 << 20;
 const TURN: Option<Duration> = Some(Duration::from_millis(10));
 
 fn open(fabric: &str, host: u8) -> (Interface, SocketSet<'static>, SocketHandle) {
