@@ -29,3 +29,4 @@ mod steady;
 mod takeover;
 mod threads;
 mod traffic;
+mod vhost;
