@@ -5,6 +5,9 @@
 #     # packages: dnsmasq-base            Debian packages that it needs
 #     # timeout: 900                      seconds for the boot; 600 by default
 #     # cargo: build --example NAME       built on the host, and found in $PROGRAM
+#     # prepare: lib/SCRIPT               run on the host, given the binary and the folder $PREPARED
+#     # kernel: 6.12                      another of Debian's kernels than its default
+#     # cpus: 1                           processors of the guest; 2 by default
 #
 # By custom Linux's ib0 is on vib0, in the namespace "linux", with host number 1,
 # and our ib0 is on vib1, in the namespace "ours", with host number 2.
@@ -169,6 +172,34 @@ transfers() {
 	wait_for 20 listening "$2" -t 9 &&
 		inside "$1" timeout 120 socat -u -b 131072 "OPEN:$sent" "TCP$family:$host:9" &&
 		wait $server && cmp "$sent" "$received" && rm "$sent" "$received"
+}
+
+# answers FILE: the numbers of the pings that were answered, in order and once each.
+answers() { sed -nE 's/.*icmp_seq=([0-9]+) ttl.*/\1/p' "$1" | sort -nu; }
+
+has_more_answers() { (($(answers "$1" | wc -l) >= $2)); }
+
+# loses_nothing NETNS 'ADDRESS...' COMMAND...: every ping that is sent while it runs is answered.
+loses_nothing() {
+	local address pingers=() last
+	for address in $2; do
+		ip netns exec "$1" ping -n -i 0.1 "$address" >"/run/pings.$address" &
+		pingers+=($!)
+		# Else they would outlive a failure, and write into the next check's files.
+		# shellcheck disable=SC2064
+		trap "kill ${pingers[*]} || true" EXIT
+		wait_for 30 has_more_answers "/run/pings.$address" 2
+	done
+	"${@:3}"
+	for address in $2; do
+		wait_for 30 has_more_answers "/run/pings.$address" $(($(answers "/run/pings.$address" | wc -l) + 10))
+	done
+	kill "${pingers[@]}"
+	trap - EXIT
+	for address in $2; do
+		last=$(answers "/run/pings.$address" | tail -1)
+		equals "$address: $(answers "/run/pings.$address" | wc -l) answers" "$address: $last answers"
+	done
 }
 
 # holds_nothing HCA: userspace has released all that it had on that adapter.

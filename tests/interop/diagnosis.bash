@@ -29,6 +29,7 @@ both_refuse() {
 	blames "$1" "$2"
 	output=$(timeout 60 "${wrapper[@]}" "$IPOIB" up tap0 "${@:3}" 2>&1) || status=$?
 	echo "$output" >>"$LAB_OUT/up.log"
+	((status != TIMED_OUT)) || return "$TIMED_OUT"
 	equals $status 1
 	contains "$output" "$2"
 	[[ ! -e /sys/class/net/tap0 ]]

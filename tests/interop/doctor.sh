@@ -18,9 +18,9 @@ all_is_well() {
 }
 
 an_ordinary_user_is_told_what_is_missing() {
-	cp "$IPOIB" /run/ipoib
+	cp "$IPOIB" /run/ipoib-copy
 	wrapper=(setpriv --reuid 65534 --regid 65534 --clear-groups)
-	IPOIB=/run/ipoib doctor 1 --device vib1
+	IPOIB=/run/ipoib-copy doctor 1 --device vib1
 	contains "$(finding permissions)" failed /dev/infiniband/umad1 udev
 	contains "$(finding tun)" failed
 }

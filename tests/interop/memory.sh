@@ -65,12 +65,14 @@ a_port_that_needs_a_grh_on_everything() {
 	carries_traffic heap
 }
 
+holds_no_device() { [[ -z $(find "/proc/$(driver_pid ours)/fd" -lname '*infiniband*') ]]; }
+
 removal_is_not_held_up() {
 	start_ours
 	timeout 30 rmmod vib
 	wait_for 20 driver_logged ours 'adapter is gone'
-	fails has_carrier ours ib0
-	equals "$(find "/proc/$(driver_pid ours)/fd" -lname '*infiniband*')" ''
+	wait_for 20 fails has_carrier ours ib0
+	wait_for 20 holds_no_device
 	driver_stop ours
 }
 

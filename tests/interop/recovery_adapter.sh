@@ -67,7 +67,7 @@ we_outlive_linux() {
 	wait_for 30 exceeds $((leaves + 2)) counter vib1 sa_leaves
 	ping_each_way afresh linux ours 0
 	echo "  back after $((SECONDS - started)) s"
-	((SECONDS - started <= 60))
+	((SECONDS - started <= 60)) || return "$TIMED_OUT"
 }
 
 # A buffer reused, or an address handle destroyed, before its send is read would show.
@@ -107,6 +107,7 @@ the_first_error_is_reported_and_the_rest_counted() {
 	our_qpn >/run/qpn
 	mark_log ours
 	flood ours -l 8 10.0.0.1
+	await_status ours '.pools.send.posted > 4'
 	knob vib1 no_read 1
 	goes_down ours dma_fault 'cannot read this memory'
 	await_status ours '.drops.send_error > 0 and .counters.flush_errors > 0 and .counters.queue_restarts > 0'

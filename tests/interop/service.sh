@@ -1,97 +1,160 @@
 #!/bin/bash
-# The driver as ipoib@.service runs it: with the unit's capabilities and system
-# calls, a notification socket, and --user. The lab has no systemd of its own.
-# packages: strace systemd
-# shellcheck source=common.sh
-. "$(dirname "$0")/common.sh"
+# The package under a real systemd and udev: the boot, reloads, upgrades, crashes and hangs.
+# packages: dpkg-dev ifupdown libibumad-dev systemd udev
+# prepare: lib/pack
+# cpus: 1
+# timeout: 900
+# shellcheck source=systemd.bash
+. "$(dirname "$0")/systemd.bash"
 
-UNIT=$(dirname "$0")/../../packaging/ipoib@.service
+UNIT=ipoib@eib
+FILE=/etc/ipoib/eib.toml
 
-unit_setting() { sed -n "s/^$1=//p" "$UNIT"; }
+configure() { printf '%s\n' 'address = ["10.0.0.2/24", "fd00::2/64"]' 'vlan = ["10=0x8001"]' "$@" >$FILE; }
+says() { [[ $(property $UNIT StatusText) == *"$1"* ]]; }
+attribute() { cat "/sys/class/net/eib/$1"; }
+has_mtu() { [[ $(attribute mtu) == "$1" ]]; }
+is_reached() { wait_for 60 reaches linux -W 1 10.0.0.2 && wait_for 60 reaches linux -W 1 fd00::2; }
+has_restarted() { (($(property $UNIT NRestarts) > $1)) && sd systemctl --quiet is-active $UNIT; }
 
-# service_start [COMMAND...]: starts the driver under COMMAND, and waits until it is ready.
-service_start() {
-	local capabilities
-	capabilities=$(unit_setting CapabilityBoundingSet)
-	capabilities=${capabilities//CAP_/+}
-	capabilities=${capabilities// /,}
-	cat >/run/service <<-EOF
-		#!/bin/sh
-		export NOTIFY_SOCKET=/run/notify
-		exec $* setpriv --no-new-privs --bounding-set -all,${capabilities,,} "$IPOIB" "\$@"
-	EOF
-	chmod +x /run/service
-	: >/run/notifications
-	IPOIB=/run/service driver_start ours --config /run/ib0.toml --user nobody
-	wait_for 60 was_told READY=1
-}
-
-was_told() { grep -qF -- "$1" /run/notifications; }
-
-has_mtu() { [[ $(ip -n ours link show ib0) == *" mtu $1 "* ]]; }
-
-it_is_ready_with_no_subnet_manager_and_says_so() {
-	service_start
-	fails has_carrier ours ib0
-	was_told 'STATUS=ib0 is down: the port has a link, but no subnet manager'
-	equals "$(driver_status ours .reason)" no_subnet_manager
-	contains "$(inside ours "$IPOIB" status)" 'ib0: down' opensm
-}
-
-a_late_join_works_without_the_privilege_to_set_its_mtu() {
-	partitions 'Default=0x7fff, ipoib, mtu=5 : ALL=full;'
+it_waits_for_an_active_port_without_holding_up_the_boot() {
+	sd systemctl --quiet is-active $UNIT networking
+	says 'eib is waiting: no InfiniBand port is active'
+	fails grep 'ordering cycle' <(sd journalctl)
+	contains "$(sd journalctl --priority warning --unit $UNIT)" 'eib is waiting'
 	start_sm
 	start_linux
-	wait_reachable
-	was_told 'STATUS=ib0 is up'
-	driver_logged ours 'ip link set ib0 mtu 4092'
-	equals "$(driver_status ours .mtu)" 2044
-	reaches linux -M 'do' -s 4064 10.0.0.2
-	transfers linux ours fd00::2 256
-	driver_stop ours
+	is_reached
 }
 
-# system_calls GROUP: every call in one of systemd's groups.
-system_calls() {
-	local name
-	for name in $(systemd-analyze syscall-filter "$1" | sed -n 's/^ *\([@a-z_0-9-]*\)$/\1/; 1!p' | grep -v '#'); do
-		if [[ $name == @* ]]; then system_calls "$name"; else echo "$name"; fi
+the_status_line_names_a_partition_that_is_down() {
+	wait_for 30 says 'eib is up, but partition 0x8001 (VLAN 10) is down: P_Key'
+}
+
+# is_succeeded PID: another process is the main one, and has given up root.
+is_succeeded() {
+	local main
+	main=$(property $UNIT MainPID)
+	[[ $main != "$1" && $(sd ps -o user= "$main") == ipoib ]]
+}
+
+# A new process raises the MTU, some time before it has taken over.
+a_late_4k_partition_is_followed_after_root_is_dropped() {
+	local before
+	before=$(property $UNIT MainPID)
+	equals "$(sd ps -o user= "$before")" ipoib
+	partitions 'Default=0x7fff, ipoib : ALL=full;' 'Late=0x0001, ipoib, mtu=5 : ALL=full;'
+	wait_for 90 has_mtu 4092
+	wait_for 60 is_succeeded "$before"
+	wait_for 30 fails says but
+	equals "$(attribute mtu) $(property $UNIT NRestarts)" '4092 0'
+}
+
+# replaces COMMAND...: the driver is another process afterwards, and Linux has lost no ping.
+replaces() {
+	local before
+	before=$(property $UNIT MainPID)
+	loses_nothing linux '10.0.0.2 fd00::2' "$@"
+	[[ $(property $UNIT MainPID) != "$before" ]]
+	equals "$(property $UNIT NRestarts)" 0
+}
+
+a_reload_loses_nothing() {
+	configure 'device = "vib1"' 'metrics = "127.0.0.1:9617"' 'capture = "/var/log/ipoib/trace"' \
+		'vhost-user = ["/run/ipoib/vm0.sock"]' 'vhost-user-group = "daemon"'
+	replaces sd systemctl reload $UNIT
+	equals "$(sd stat -c '%A %G' /run/ipoib/vm0.sock)" 'srw-rw---- daemon'
+	socat -t 30 - TCP:127.0.0.1:9617,shut-none <<<$'GET /metrics HTTP/1.0\r\n\r' >/run/metrics
+	grep -q '^ipoib_up.* 1$' /run/metrics
+}
+
+an_upgrade_loses_nothing() {
+	replaces sd dpkg --no-triggers --install "$PREPARED/new.deb"
+	equals "$(sd readlink "/proc/$(property $UNIT MainPID)/exe")" /usr/bin/ipoib
+}
+
+# survives SIGNAL: the interface and its routes stay, and never lose their carrier.
+survives() {
+	local before restarts
+	ip route replace 10.9.0.0/24 via 10.0.0.1
+	before=$(attribute ifindex && attribute carrier_changes && ip route)
+	restarts=$(property $UNIT NRestarts)
+	sd systemctl kill --kill-whom main --signal "$1" $UNIT
+	wait_for 90 has_restarted "$restarts"
+	is_reached
+	equals "$(attribute ifindex && attribute carrier_changes && ip route)" "$before"
+}
+
+a_restart_keeps_the_interface_and_a_stop_removes_it() {
+	sd systemctl restart $UNIT
+	contains "$(ip route)" 10.9.0.0/24
+	sd systemctl stop $UNIT
+	wait_for 20 test ! -e /sys/class/net/eib
+}
+
+udev_leaves_the_mac_alone() {
+	local macs=()
+	for _ in 1 2 3 4; do
+		sd sh -c "systemctl start $UNIT && udevadm settle"
+		macs+=("$(attribute address)")
+		sd systemctl stop $UNIT
+	done
+	equals "$(printf '%s\n' "${macs[@]}" | sort -u)" "$(sd journalctl --unit $UNIT | grep -oP 'on vib1:1 as \K.*' | tail -1)"
+}
+
+a_mistake_in_the_file_causes_no_loop() {
+	local mistake
+	for mistake in 'mtu = "large"' 'capture = "/no/such/file"'; do
+		configure "$mistake"
+		fails sd systemctl start $UNIT
+		equals "$(property $UNIT ActiveState)" failed
 	done
 }
 
-the_units_filter_allows_every_system_call() {
-	service_start strace -D -f -qq -o /run/calls
-	has_mtu 4092
-	wait_reachable
-	inside ours socat - TCP:127.0.0.1:9617,shut-none <<<$'GET /metrics HTTP/1.0\r\n\r' | grep -q '^ipoib_up.* 1$'
-	driver_status ours .capture.written >/dev/null
-	driver_stop ours
-	sed -nE 's/^[0-9]+ +([a-z_0-9]+)\(.*/\1/p' /run/calls | sort -u >/run/used
-	grep -qx setresuid /run/used
-	system_calls "$(unit_setting SystemCallFilter)" | sort -u >/run/allowed
-	equals "$(comm -23 /run/used /run/allowed)" ''
+the_first_release_carries_on_through_an_upgrade() {
+	local before
+	configure 'device = "vib1"'
+	sd dpkg --no-triggers --install "$PREPARED/old.deb"
+	sd systemctl start $UNIT
+	is_reached
+	before=$(property $UNIT MainPID)
+	loses_nothing linux 10.0.0.2 sd dpkg --no-triggers --install "$PREPARED/new.deb"
+	fails ipoib up eib --takeover 2>/run/refusal
+	contains "$(</run/refusal)" 'earlier release' 'nothing was changed'
+	equals "$(property $UNIT MainPID)" "$before"
+	sd systemctl restart $UNIT
+	is_reached
 }
 
-it_asks_for_a_restart_when_it_cannot_open_a_returned_adapter() {
-	service_start
+an_adapter_that_returns_is_opened_again() {
+	local before
+	before=$(attribute ifindex && property $UNIT NRestarts)
 	stop_sm
 	timeout 60 rmmod vib
-	wait_for 30 was_told 'STATUS=ib0 is down'
+	wait_for 30 says 'eib is down'
 	modprobe vib
-	driver_exits ours 1 60
-	driver_logged ours '^error: the adapter is back, but only a restart'
+	start_sm
+	ip link set ib0 down
+	start_linux
+	is_reached
+	equals "$(attribute ifindex && property $UNIT NRestarts)" "$before"
 }
 
-cat >/run/ib0.toml <<-EOF
-	address = ["10.0.0.2/24", "fd00::2/64"]
-	metrics = "127.0.0.1:9617"
-	capture = "/run/trace"
-EOF
-socat -u UNIX-RECV:/run/notify OPEN:/run/notifications,creat,append &
-wait_for 10 test -S /run/notify
+install_package
+configure
+systemctl --quiet enable $UNIT networking
+boot_systemd
 
-check it_is_ready_with_no_subnet_manager_and_says_so
-check a_late_join_works_without_the_privilege_to_set_its_mtu
-check the_units_filter_allows_every_system_call
+check it_waits_for_an_active_port_without_holding_up_the_boot
+check the_status_line_names_a_partition_that_is_down
+check a_late_4k_partition_is_followed_after_root_is_dropped
+check a_reload_loses_nothing
+check an_upgrade_loses_nothing
+check a_crash_keeps_the_interface survives KILL
+check a_hang_is_noticed survives STOP
+check a_restart_keeps_the_interface_and_a_stop_removes_it
+check udev_leaves_the_mac_alone
+check a_mistake_in_the_file_causes_no_loop
+check the_first_release_carries_on_through_an_upgrade
 check the_adapters_saw_no_misuse assert_clean vib0 vib1
-check it_asks_for_a_restart_when_it_cannot_open_a_returned_adapter
+check an_adapter_that_returns_is_opened_again

@@ -17,8 +17,10 @@ complaints() {
 	sed -nE "$((mark + 1)),\$ { /^(warning|error): /p }" "$LAB_OUT/$1.driver.log"
 }
 
-# complained_once NETNS TEXT
-complained_once() { equals "$(complaints "$1" | grep -cF -- "$2")" 1; }
+has_complained() { [[ $(complaints "$1") == *"$2"* ]]; }
+
+# complained_once NETNS TEXT. A thread of its own writes the log, which can lag behind the status.
+complained_once() { wait_for 30 has_complained "$@" && equals "$(complaints "$1" | grep -cF -- "$2")" 1; }
 
 # status_is NETNS JQ_CONDITION. jq alone would succeed on no input.
 status_is() { [[ $(driver_status "$@" 2>/dev/null) == true ]]; }

@@ -18,10 +18,11 @@ inspect_logs() {
 	fi
 }
 
-# packets CAPTURE FILTER [TSHARK_OPTION...]
+# packets CAPTURE FILTER [TSHARK_OPTION...]. Port 9 carries arbitrary bytes, in which tshark would
+# now and then find some protocol, by a guess or by the sender's port, and call it malformed.
 packets() {
 	tshark -n -r "$1" -Y "$2" -o ip.check_checksum:TRUE -o udp.check_checksum:TRUE \
-		-o tcp.check_checksum:TRUE "${@:3}" 2>"$1.tshark.log"
+		-o tcp.check_checksum:TRUE -d tcp.port==9,data -d udp.port==9,data "${@:3}" 2>"$1.tshark.log"
 }
 
 # expect_packets NAME CAPTURE some|none FILTER

@@ -20,7 +20,7 @@ static int bar_mmap(struct file *file, struct vm_area_struct *vma)
 {
 	if (!(vma->vm_flags & VM_SHARED))
 		return -EINVAL;
-	vma->vm_flags |= VM_IO | VM_PFNMAP | VM_DONTEXPAND;
+	vib_set_vm_flags(vma, VM_IO | VM_PFNMAP | VM_DONTEXPAND);
 	vma->vm_ops = &bar_vm_ops;
 	return 0;
 }
