@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::task::Waker;
@@ -153,8 +153,7 @@ impl State {
     ) -> io::Result<SocketAddr> {
         self.require_room()?;
         let addr = listen_endpoint(wanted).addr;
-        let own = self.interface.addresses();
-        if addr.is_some_and(|ip| !is_own(ip, own) && !IpAddr::from(ip).is_multicast()) {
+        if addr.is_some_and(|ip| !is_own(ip, self.interface.addresses())) {
             return Err(ErrorKind::AddrNotAvailable.into());
         }
         let overlaps = |other: &&IpListenEndpoint| {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -30,7 +30,7 @@ pub struct UdpSocket {
 }
 
 impl UdpSocket {
-    /// Port 0 chooses a free one.
+    /// Port 0 chooses a free one. A group's address takes the whole port, as `0.0.0.0` does.
     ///
     /// # Errors
     ///
@@ -41,13 +41,14 @@ impl UdpSocket {
         let taken =
             state.datagrams.keys().map(|&it| state.sockets.get::<udp::Socket>(it).endpoint());
         let taken: Vec<_> = taken.collect();
-        let (address, size) = (state.claim(address, &taken)?, state.buffer_size);
+        // smoltcp would send from a group's address, and give its datagrams to any socket on the port.
+        let ip =
+            if address.ip().is_multicast() { Ipv4Addr::UNSPECIFIED.into() } else { address.ip() };
+        let claimed = state.claim(SocketAddr::new(ip, address.port()), &taken)?;
+        let (address, size) = (SocketAddr::new(address.ip(), claimed.port()), state.buffer_size);
         let buffer = || PacketBuffer::new(vec![PacketMetadata::EMPTY; size / SHARE], vec![0; size]);
         let mut socket = udp::Socket::new(buffer(), buffer());
-        // A group's address cannot be a source, so such a socket hears its whole port.
-        let mut endpoint = listen_endpoint(address);
-        endpoint.addr.take_if(|ip| ip.is_multicast());
-        socket.bind(endpoint).expect("the socket is new, and the port is not 0");
+        socket.bind(listen_endpoint(claimed)).expect("the socket is new, and the port is not 0");
         let (handle, signals) = (state.sockets.add(socket), Arc::<Signals>::default());
         let handle = state.remains.put_first(&mut state.sockets, handle);
         state.datagrams.insert(handle, signals.clone());

@@ -90,6 +90,11 @@ async fn errors_have_the_usual_kinds() {
     let bind = async |address| TcpListener::bind(&server, address).await.unwrap_err().kind();
     assert_eq!(bind("0.0.0.0:7").await, ErrorKind::AddrInUse);
     assert_eq!(bind("192.0.2.9:8").await, ErrorKind::AddrNotAvailable);
+    for [first, second] in [["192.0.2.2:5", "239.1.1.1:5"], ["239.1.1.1:6", "192.0.2.2:6"]] {
+        let _first = UdpSocket::bind(&server, first).await.unwrap();
+        let refusal = UdpSocket::bind(&server, second).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::AddrInUse);
+    }
     let connect = async |to| soon(TcpStream::connect(&client, to)).await;
     assert_eq!(connect("192.0.2.2:8").await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
     assert!(connect("224.0.0.1:8").await.is_err() && connect("0.0.0.0:8").await.is_err());
