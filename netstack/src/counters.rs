@@ -65,6 +65,7 @@ drop_reasons! {
     ReassemblyFailed "reassembly_failed" "A packet's fragments did not all come, or did not fit together.",
     BacklogFull "backlog_full" "Too many connections were waiting to be accepted.",
     GuestBusy "guest_busy" "A vhost-user guest was not running, or had no buffer for the frame.",
+    SocketFull "socket_full" "The UDP socket had no room for the datagram.",
 }
 
 impl fmt::Display for DropReason {

@@ -4,7 +4,7 @@
 //! smoltcp is told that such a next hop is at a made-up MAC. Frames for that MAC are counted, and
 //! go no further.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipoib_netstack::internal::translate::{icmp, nd};
 use ipoib_netstack::internal::wire::arp::{self, Arp};
@@ -59,18 +59,26 @@ pub(super) struct LastResorts {
 impl LastResorts {
     /// As far as the table has room.
     pub fn add(stack: &mut Interface, addresses: &[IpCidr]) -> Self {
-        let (v4, v6) = (stack.ipv4_addr(), stack.ipv6_addr());
+        let (v4, v6) = (stack.ipv4_addr().map(Into::into), stack.ipv6_addr().map(Into::into));
+        // Without an address of its version a socket can still answer a broadcast, or hold a packet
+        // from an address that has gone. smoltcp takes a router of either version.
+        let (for_v4, for_v6): (Option<IpAddress>, _) = (v4.or(v6), v6.or(v4));
         let (mut added, mut replaced) = (0, Vec::new());
         stack.routes_mut().update(|routes| {
-            let resorts = [v4.map(Route::new_ipv4_gateway), v6.map(Route::new_ipv6_gateway)];
+            let by = |own: Option<_>, default| Some(Route { via_router: own?, ..default });
+            let resorts = [
+                by(for_v4, Route::new_ipv4_gateway(Ipv4Addr::UNSPECIFIED)),
+                by(for_v6, Route::new_ipv6_gateway(Ipv6Addr::UNSPECIFIED)),
+            ];
             added =
                 resorts.into_iter().flatten().filter(|&it| routes.insert(0, it).is_ok()).count();
             for (place, Route { via_router, .. }) in routes.iter_mut().enumerate() {
-                if let (IpAddress::Ipv4(_), Some(own)) = (*via_router, v4)
-                    && !addresses.iter().any(|it| it.contains_addr(via_router))
-                {
-                    replaced.push((place, std::mem::replace(via_router, own.into())));
-                }
+                let is_near = addresses.iter().any(|it| it.contains_addr(via_router));
+                let own = match via_router {
+                    IpAddress::Ipv4(_) => for_v4.filter(|_| !is_near),
+                    IpAddress::Ipv6(_) => for_v6.filter(|_| v6.is_none()),
+                };
+                replaced.extend(own.map(|own| (place, std::mem::replace(via_router, own))));
             }
         });
         Self { added, replaced }

@@ -12,6 +12,7 @@ use smoltcp::time::Instant;
 use smoltcp::wire::IpCidr;
 
 use super::dead_ends::DeadEnds;
+use super::overflow::Arrival;
 use super::oversize::Oversize;
 use super::reassembly::Reassembly;
 use super::touch_up::{Limits, is_for_us, limit_peers_segments, touch_up};
@@ -22,6 +23,8 @@ pub(super) struct Shim {
     reassembly: Reassembly,
     /// The last frame that was made up or changed for smoltcp.
     answer: Vec<u8>,
+    /// The last frame, if it was a datagram.
+    arrival: Option<Arrival>,
     way_out: WayOut,
 }
 
@@ -42,7 +45,7 @@ impl Shim {
             oversize: Oversize::new(seed as u32),
             drops: Vec::with_capacity(4),
         };
-        Self { reassembly: Reassembly::default(), answer: Vec::new(), way_out }
+        Self { reassembly: Reassembly::default(), answer: Vec::new(), arrival: None, way_out }
     }
 
     pub fn set_addresses(&mut self, addresses: &[IpCidr]) {
@@ -61,6 +64,10 @@ impl Shim {
     /// Whether it has a frame of its own for smoltcp.
     pub fn has_answer(&self) -> bool {
         self.way_out.dead_ends.has_answer()
+    }
+
+    pub fn take_arrival(&mut self) -> Option<Arrival> {
+        self.arrival.take()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -119,7 +126,7 @@ impl phy::Device for Device<'_> {
     fn receive(&mut self, now: Instant) -> Option<(Incoming<'_>, Outgoing<'_>)> {
         self.shim.settle(self.link, now);
         let limits = self.limits();
-        let Shim { reassembly, answer, way_out } = &mut *self.shim;
+        let Shim { reassembly, answer, arrival, way_out } = &mut *self.shim;
         if way_out.dead_ends.has_answer() && self.link.can_send() {
             let token = self.link.transmit(now)?;
             *answer = way_out.dead_ends.take_answer();
@@ -139,6 +146,7 @@ impl phy::Device for Device<'_> {
             }
             _ => frame,
         };
+        *arrival = Arrival::of(frame);
         Some((Incoming(frame), Outgoing { token, way_out, limits, now }))
     }
 

@@ -2,16 +2,18 @@
 
 mod dead_ends;
 mod device;
+mod overflow;
 mod oversize;
 mod reassembly;
 mod touch_up;
 
-use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
+use std::{fmt, mem};
 
-use ipoib_netstack::{Config, Error, ErrorKind, Link, LinkState, MacAddress};
+use ipoib_netstack::internal::LinkExt;
+use ipoib_netstack::{Config, DropReason, Error, ErrorKind, Link, LinkState, MacAddress};
 use smoltcp::config::{IFACE_MAX_ADDR_COUNT, IFACE_MAX_MULTICAST_GROUP_COUNT};
 use smoltcp::iface::{self, Context, PollIngressSingleResult, PollResult, Routes, SocketSet};
 use smoltcp::socket::dhcpv4;
@@ -106,10 +108,17 @@ impl Interface {
             shim.set_addresses(stack.ip_addrs());
             let resorts = LastResorts::add(stack, shim.addresses());
             let device = &mut Device { link, shim };
+            let mut queued = overflow::queued(sockets);
             for _ in 0..RECEIVE_BUDGET {
                 if stack.poll_ingress_single(now, device, sockets) == PollIngressSingleResult::None
                 {
                     break;
+                }
+                if let Some(arrival) = device.shim.take_arrival() {
+                    let before = mem::replace(&mut queued, overflow::queued(sockets));
+                    if arrival.has_overflowed(queued.saturating_sub(before), stack, sockets) {
+                        device.link.count_drop(DropReason::SocketFull);
+                    }
                 }
                 after_packet(sockets);
             }

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipoib::netstack::{DropReason, Mtu, PKey};
-use ipoib::smoltcp::socket::tcp;
+use ipoib::smoltcp::socket::{tcp, udp};
+use ipoib::smoltcp::wire::IpListenEndpoint;
 use ipoib::testing::{Packet, Subnet};
 
 use crate::node::{Node, Pair, ip, seconds};
@@ -70,6 +71,61 @@ fn a_datagram_that_cannot_be_delivered_is_counted_and_holds_up_no_other() {
         assert!(pair.echoes_at(server, b"next"), "{nowhere}");
         assert_eq!(dropped(&pair.client, reason), 10, "{nowhere}");
         pair.client.interface.routes_mut().update(|routes| assert!(routes.is_empty()));
+    }
+}
+
+#[test]
+fn a_datagram_that_finds_its_socket_full_is_counted() {
+    for (to, port, len, lost) in [
+        ("10.0.0.2", 9, 100, 6),
+        ("fd00::2", 9, 3000, 8),
+        ("10.0.0.255", 9, 8000, 10),
+        ("ff02::1", 9, 1, 6),
+        ("10.0.0.2", 10, 100, 0),
+        ("10.0.0.3", 9, 100, 0),
+    ] {
+        let mut pair = dual_stack();
+        let socket = |places, bytes, at: IpListenEndpoint| {
+            let buffer =
+                || udp::PacketBuffer::new(vec![udp::PacketMetadata::EMPTY; places], vec![0; bytes]);
+            let mut socket = udp::Socket::new(buffer(), buffer());
+            socket.bind(at).unwrap();
+            socket
+        };
+        let own = if ip(to).is_ipv4() { "10.0.0.2" } else { "fd00::2" };
+        pair.server.interface.add_address(ip("10.0.0.3"), 24).unwrap();
+        pair.server.sockets.add(socket(4, 7000, (ip(own), 9).into()));
+        let mut sender = socket(10, 80_000, 9.into());
+        (0..10).for_each(|_| sender.send_slice(&vec![7; len], (ip(to), port)).unwrap());
+        pair.client.sockets.add(sender);
+        pair.run(seconds(4)).unwrap();
+        assert!(pair.echoes(b"another socket has room"));
+        assert_eq!(dropped(&pair.server, DropReason::SocketFull), lost, "{len} to {to}, {port}");
+    }
+}
+
+#[test]
+fn an_answer_in_a_version_of_ip_that_has_no_address_holds_up_no_other() {
+    for (everyone, other, has_route) in [
+        ("255.255.255.255", "fd00::2", false),
+        ("255.255.255.255", "fd00::2", true),
+        ("ff02::1", "10.0.0.2", false),
+        ("ff02::1", "10.0.0.2", true),
+    ] {
+        let mut pair = dual_stack();
+        let server = &mut pair.server.interface;
+        for own in server.addresses().to_vec() {
+            if own.address() != ip(other).into() {
+                server.remove_address(own.address());
+            }
+        }
+        if has_route {
+            server.routes_mut().add_default_ipv4_route([10, 0, 0, 1].into()).unwrap();
+            server.routes_mut().add_default_ipv6_route("fd00::1".parse().unwrap()).unwrap();
+        }
+        assert!(!pair.echoes_at(everyone, b"lost"), "{everyone}");
+        assert!(pair.echoes_at(other, b"next"), "{everyone}");
+        assert_eq!(dropped(&pair.server, DropReason::NoRoute), 1, "{everyone}");
     }
 }
 
