@@ -8,6 +8,7 @@ use std::{fs, io};
 use ipoib_netstack::Guid;
 
 use super::findings::{Check, Findings};
+use super::peer::Driver;
 use crate::daemon::check_host;
 use crate::daemon::control::drivers::{self, PATIENCE};
 use crate::daemon::host::{Description, HostInterface, InterfaceName};
@@ -38,6 +39,14 @@ impl Patient<'_> {
             || drivers::find(Some(&settings.name()), Instant::now() + PATIENCE).is_ok();
         if self.config.is_some() && has_driver() {
             return true;
+        }
+        // The driver may have been given the file, and its name on the command line.
+        if self.config.is_some() && settings.interface.is_none() {
+            settings.interface =
+                Driver::having(&settings.address).and_then(|driver| driver.name.parse().ok());
+            if settings.interface.is_some() {
+                return true;
+            }
         }
         if settings.interface.is_none() && crate::daemon::check_name(settings).is_err() {
             // Not ib1, which the kernel may yet want for another port.

@@ -96,6 +96,22 @@ fn doctor_says_why_a_peer_is_not_reached() {
 }
 
 #[test]
+fn doctor_knows_the_driver_of_a_file_that_names_no_interface() {
+    sandboxed(&[], || {
+        let [host, peer] = [1, 2].map(Host::new);
+        let file = "device = 'soft'\naddress = '192.0.2.1/24'\nmetrics = '127.0.0.1:9617'\n";
+        std::fs::write("/run/site.toml", file).unwrap();
+        let driver = Background::start(host.command("ipoib up site0 --config /run/site.toml"));
+        let _drivers = (driver, peer.up(""));
+        host.run("ipoib status --wait 30s");
+        let report = host.run("ipoib doctor --config /run/site.toml --peer 192.0.2.2");
+        assert!(report.contains("the driver of site0"), "{report}");
+        let report = host.run("ipoib doctor --config /run/site.toml");
+        assert!(report.contains("ipoib reload site0"), "{report}");
+    });
+}
+
+#[test]
 fn doctor_asks_the_last_of_many_partitions_on_a_host_with_many_addresses() {
     sandboxed(&[], || {
         let [host, peer] = [1, 2].map(Host::new);

@@ -25,10 +25,7 @@ fn parsed<T: std::str::FromStr>(value: &Value) -> Option<T> {
 impl Driver {
     /// Among those that the settings allow, by preference one with an address in the peer's network.
     pub fn find(patient: &Patient<'_>, peer: IpAddr) -> Option<Self> {
-        let (settings, deadline) = (&patient.settings, Instant::now() + PATIENCE);
-        let all = drivers::find_all(deadline).ok()?.into_iter();
-        let all = all
-            .filter_map(|(name, it)| Some(Self { name, status: it.ok()?.status(deadline).ok()? }));
+        let settings = &patient.settings;
         let is_meant = |driver: &Self| match patient.config {
             Some(_) => driver.name == settings.name().as_str(),
             None => {
@@ -38,7 +35,19 @@ impl Driver {
                         .is_none_or(|pkey| driver.pkeys().any(|it| it.same_partition(pkey)))
             }
         };
-        all.filter(is_meant).min_by_key(|driver| !driver.is_in_network(peer))
+        Self::all().filter(is_meant).min_by_key(|driver| !driver.is_in_network(peer))
+    }
+
+    /// The one whose interface has any of these addresses.
+    pub fn having(addresses: &[IpNet]) -> Option<Self> {
+        Self::all().find(|driver| driver.addresses().any(|own| addresses.contains(&own)))
+    }
+
+    fn all() -> impl Iterator<Item = Self> {
+        let deadline = Instant::now() + PATIENCE;
+        drivers::find_all(deadline).into_iter().flatten().filter_map(move |(name, it)| {
+            Some(Self { name, status: it.ok()?.status(deadline).ok()? })
+        })
     }
 
     fn list(&self, key: &str) -> impl Iterator<Item = &Value> {
