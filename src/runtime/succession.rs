@@ -27,6 +27,10 @@ impl Runtime {
 
     /// Prepares each port for a predecessor's stations, peers and groups. It can be repeated.
     pub fn inherit(&mut self, heritage: &Heritage) {
+        // Leases hang on it, so another first port does not change it.
+        if let Some((ours, theirs)) = self.wishes.identity.as_mut().zip(heritage.guid()) {
+            *ours = theirs;
+        }
         self.bequest = self.active.link.is_none().then(|| heritage.clone());
         let members = [&mut self.active].into_iter().chain(&mut self.spares);
         let links = members.filter_map(|member| member.link.as_mut());

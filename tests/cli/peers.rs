@@ -8,7 +8,7 @@ use crate::node::{Host, stop};
 use crate::process::{Background, succeeds, wait_until};
 use crate::sandbox::sandboxed;
 
-fn having<'a>(parties: &'a Value, ip: &str) -> Option<&'a Value> {
+pub fn having<'a>(parties: &'a Value, ip: &str) -> Option<&'a Value> {
     let has_it = |it: &&Value| it["addresses"].as_array().unwrap().contains(&ip.into());
     parties.as_array().unwrap().iter().find(has_it)
 }

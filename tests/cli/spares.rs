@@ -1,13 +1,14 @@
 //! `--device` given twice.
 
-use std::fs;
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::{fs, mem};
 
 use serde_json::Value;
 
 use crate::node::{Host, stop};
+use crate::peers::having;
 use crate::process::{Background, assert_fails, succeeds, wait_until};
 use crate::sandbox::{Need, sandboxed};
 
@@ -39,6 +40,7 @@ fn the_spare_takes_over_with_the_same_mac_guests_counters_and_carrier() {
         guest.never_doubt_neighbours("eth0");
         guest.addresses().into_iter().for_each(|address| peer.wait_to_reach(address));
         wait_until("both are up", || roles(host) == "active up, spare up");
+        peer.run("ping -c 200 -A -w 60 192.0.2.2");
         let carrier_changes = || host.run("cat /sys/class/net/ib0/carrier_changes");
         let (mut before, changes) = (host.status(), carrier_changes());
         let [first, second] = [0, 1].map(|rank| before["ports"][rank].clone());
@@ -57,6 +59,11 @@ fn the_spare_takes_over_with_the_same_mac_guests_counters_and_carrier() {
                 wait_until(path, || {
                     host.status().pointer(path).unwrap().as_u64() > Some(grown(path)[1])
                 });
+            }
+            for (list, ip) in [("stations", "192.0.2.2"), ("peers", "192.0.2.3")] {
+                let [now, then] = [&after, &before]
+                    .map(|it| having(&it[list], ip).unwrap()["traffic"]["sent_packets"].as_u64());
+                assert!(now > then && then >= Some(200), "{list}: {then:?}, and now {now:?}");
             }
             assert_eq!(after["mac"], before["mac"]);
             assert_ne!(after["port"]["guid"], before["port"]["guid"]);
@@ -94,13 +101,28 @@ fn a_lease_and_the_link_local_address_outlast_a_failover_and_a_takeover() {
         assert_eq!(lease(), leased);
 
         let line = format!("ipoib up --takeover --guid 0x0002c90300000001 {options}");
-        let _successor = Background::start(host.command(&line));
+        let mut successor = Background::start(host.command(&line));
         assert_eq!(driver.wait().code(), Some(0));
         assert!(roles(host).ends_with("active up"));
-        assert_eq!((lease(), &host.status()["counters"]["port_failovers"]), (leased, &1.into()));
+        assert_eq!(host.status()["counters"]["port_failovers"], 1);
+        assert_eq!(lease(), leased);
         wait_until("it answers", || {
             succeeds(&server.here("ping -c 1 -W 1 fe80::202:c903:0:1%ib0"))
         });
+
+        // The way back to the first port, and then to ports that it has never had.
+        order(&host.status()["ports"][0], "up");
+        for (guid, options) in [(1, "--device soft"), (1, options), (9, options)] {
+            let guid = format!("0x0002c9030000000{guid}");
+            let line = format!("ipoib up --takeover --guid {guid} {options}");
+            let mut predecessor =
+                mem::replace(&mut successor, Background::start(host.command(&line)));
+            assert_eq!(predecessor.wait().code(), Some(0));
+            assert!(!predecessor.log().contains("keeps the MAC"));
+            assert_eq!(host.status()["port"]["guid"], guid);
+            assert_eq!(lease(), leased);
+        }
+        assert!(successor.log().contains("keeps the MAC"));
     });
 }
 

@@ -25,6 +25,7 @@ const VERSION_1: &str = r#"{
     "peers": [{"partition": 0, "mac": "06aabbccddee", "lid": 5, "is_used": true,
                "link_address": "80000404fe800000000000000002c90300000099",
                "path": {"lid": 5, "service_level": 0, "rate": 3}}],
+    "claims": [{"partition": 0, "mac": "06aabbccddee", "ip": "192.0.2.77"}],
     "sent_groups": [{"partition": 0, "gid": "ff12401bffff0000000000000f010204"}],
     "dhcp": [],
     "added_later": {"by": "another release"}
@@ -46,6 +47,9 @@ fn a_heritage_of_version_1_is_taken_and_a_later_one_refused() {
     assert_eq!(macs, ["02:00:5e:10:00:01", "52:54:00:00:00:07"]);
     let peer = net.link(0).peers().next().unwrap();
     assert_eq!((peer.mac.to_string(), peer.address.qpn.get()), ("06:aa:bb:cc:dd:ee".into(), 0x404));
+    assert!(
+        net.link(0).addresses().any(|it| (it.mac, it.ip) == (peer.mac, [192, 0, 2, 77].into()))
+    );
     let announcement = net.delivered_one(1);
     assert_eq!(announcement, arp_request(source(&announcement), ip(106), ip(106)));
     assert!(net.group_reaches(1, "239.1.2.3", 0));

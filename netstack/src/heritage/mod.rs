@@ -12,7 +12,8 @@ use core::net::IpAddr;
 
 use smoltcp::time::{Duration, Instant};
 
-use crate::{LinkAddress, MacAddress};
+use crate::report::Traffic;
+use crate::{Guid, LinkAddress, MacAddress};
 
 macro_rules! records {
     ($($(#[$doc:meta])* pub struct $name:ident $fields:tt)*) => {$(
@@ -34,6 +35,7 @@ records! {
         pub(crate) addresses: List<Address>,
         pub(crate) listeners: List<Listener>,
         pub(crate) peers: List<Peer>,
+        pub(crate) claims: List<Claim>,
         pub(crate) sent_groups: List<SentGroup>,
         pub(crate) dhcp: List<DhcpRequest>,
     }
@@ -72,6 +74,10 @@ records! {
         pub answers_only_nobody: bool,
         pub heard: Option<Age>,
         pub reached: Option<Age>,
+        /// Only for a failover. A predecessor goes on counting for a moment, and a successor whose
+        /// counts are a little lower than its last would show in metrics as a burst.
+        #[cfg_attr(feature = "serde", serde(skip))]
+        pub traffic: Option<Traffic>,
     }
 
     pub struct Address {
@@ -100,6 +106,16 @@ records! {
         /// Whether the Ethernet side has sent to it, and so has its MAC in a cache.
         pub is_used: bool,
         pub path: Option<LocalPath>,
+        /// As a station's.
+        #[cfg_attr(feature = "serde", serde(skip))]
+        pub traffic: Option<Traffic>,
+    }
+
+    /// An IP address that a peer has used as its own.
+    pub struct Claim {
+        pub partition: u8,
+        pub mac: Hex<6>,
+        pub ip: Option<IpAddr>,
     }
 
     /// A path that crosses no router.
@@ -134,6 +150,11 @@ records! {
 }
 
 impl Heritage {
+    /// The GUID that the other link's DHCP identities derive from.
+    pub fn guid(&self) -> Option<Guid> {
+        self.identity.as_ref().map(|it| Guid::new(u64::from_be_bytes(it.guid.0)))
+    }
+
     /// Only what is worth keeping over a crash. It stays equal while no station, address,
     /// listener or peer in use comes or goes.
     pub fn hints(&self) -> Self {
@@ -145,7 +166,7 @@ impl Heritage {
             |&Address { station, ip, .. }: &Address| Address { station, ip, ..Address::default() };
         // The kernel lists its groups again, and an address brings its solicited-node group.
         let is_reported = |it: &&Listener| !it.is_leased && !it.is_listed;
-        let peer = |it: &Peer| Peer { lid: 0, path: None, ..*it };
+        let peer = |it: &Peer| Peer { lid: 0, path: None, traffic: None, ..*it };
         Self {
             partitions: self.partitions.iter().map(partition).collect(),
             stations: self.stations.iter().map(station).collect(),

@@ -96,7 +96,7 @@ impl<A: Adapter + Management> Link<A> {
             mac,
             ip,
         });
-        // A kernel that is busy with a peer does not ask again, so a successor hears no claim.
+        // A kernel that is busy with a peer does not ask again, so after a crash no claim is heard.
         let resolved = self.peers().flat_map(|report::Peer { vlan, mac, .. }| {
             hosts.resolved_to(vlan, mac).map(move |ip| report::Address { vlan, mac, ip })
         });

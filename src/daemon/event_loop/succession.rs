@@ -102,6 +102,14 @@ impl EventLoop {
     ) -> anyhow::Result<(Setup, Change)> {
         // Leases and neighbours hang on the MAC, so another port or partition does not change it.
         let mac = settings.mac.or(offer.setup.derived_mac()).unwrap_or(self.runtime.mac());
+        if mac != self.runtime.mac() {
+            log::warn!(
+                "{} keeps the MAC {mac} only until its next start, when it will be {}; give `mac` \
+                 to keep it for good",
+                settings.name(),
+                self.runtime.mac()
+            );
+        }
         self.runtime.inherit(&offer.heritage);
         let mailbox = self.mailbox;
         let is_done = |runtime: &mut Runtime| {

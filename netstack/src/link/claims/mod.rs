@@ -55,6 +55,13 @@ impl Claims {
         self.holders.iter()
     }
 
+    /// Another link has heard this claim. It is no evidence of a duplicate.
+    pub fn inherit(&mut self, key: Key, peer: PeerId, now: Instant) {
+        if can_be_owned(key.1) {
+            self.holders.replace(key, peer, now);
+        }
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.disputes.front().map(|dispute| dispute.due)
     }

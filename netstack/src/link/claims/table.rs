@@ -95,6 +95,14 @@ impl Holders {
         (retorts || both_answer).then_some(other)
     }
 
+    /// Gives an address to a peer, with no rival.
+    pub fn replace(&mut self, key: Key, peer: PeerId, now: Instant) {
+        match self.0.find(key) {
+            Some(id) => (self.0[id].holder, self.0[id].former) = (peer, None),
+            None => _ = self.note(key, peer, Manner::Unasked, now),
+        }
+    }
+
     pub fn is_reported(&self, key: Key) -> bool {
         self.0.find(key).is_some_and(|id| self.0[id].is_reported)
     }

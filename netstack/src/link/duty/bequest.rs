@@ -11,7 +11,7 @@ use crate::link::parts::Parts;
 impl<A: Adapter + Management> Link<A> {
     /// The stations' ages are as they will be at `as_of`.
     pub(in crate::link) fn bequeath(&self, as_of: Instant) -> Heritage {
-        let Parts { cx, fabric, hosts, dhcp, succession, dhcp_identity, .. } = &*self.parts;
+        let Parts { cx, fabric, hosts, claims, dhcp, succession, dhcp_identity, .. } = &*self.parts;
         let port = cx.transport.port();
         let address_of =
             |station| Some(LinkAddress::new(cx.transport.qpn(fabric.queue(station)?), port.gid));
@@ -30,6 +30,10 @@ impl<A: Adapter + Management> Link<A> {
             let partition = neighbours.partition.0;
             neighbours.peers.iter().map(move |it| heritage::Peer { partition, path: None, ..*it })
         });
+        let claims = claims.holders().filter_map(|((partition, ip), peer)| {
+            let mac = fabric.peers().get(peer)?.mac.into();
+            Some(heritage::Claim { partition: partition.0, mac, ip: Some(ip) })
+        });
         Heritage {
             identity: Some(heritage::Identity {
                 mac: hosts.mac().into(),
@@ -44,6 +48,7 @@ impl<A: Adapter + Management> Link<A> {
             }),
             partitions: partitions.collect(),
             peers: fabric.bequeath_peers().chain(waiting_peers).collect(),
+            claims: claims.collect(),
             sent_groups: fabric.bequeath_sent_groups().collect(),
             dhcp: dhcp.bequeath(cx.now),
             ..hosts.bequeath(address_of, as_of)

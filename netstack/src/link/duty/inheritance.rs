@@ -10,7 +10,7 @@ use crate::link::Link;
 use crate::link::ids::{PartitionId, StationId};
 use crate::link::parts::Parts;
 use crate::link::table::Cursor;
-use crate::{Gid, Guid, Lid, PKey};
+use crate::{Gid, Lid, PKey};
 
 impl<A: Adapter + Management> Link<A> {
     pub(in crate::link) fn take_heritage(&mut self, heritage: &Heritage) {
@@ -18,6 +18,9 @@ impl<A: Adapter + Management> Link<A> {
         if let Some(identity) = &heritage.identity {
             let is_set_alike = identity.configured_mac.map(Hex::mac) == self.config.mac;
             parts.inherit_identity(identity, is_set_alike && !parts.succession.told.by_kernel);
+        }
+        if let Some(guid) = heritage.guid().filter(|_| !parts.dhcp_identity.is_fixed) {
+            parts.dhcp_identity.guid = guid;
         }
         let partitions = parts.match_partitions(heritage);
         let partition_of = |place: u8| Some((*partitions.get(usize::from(place))?)?.0);
@@ -37,9 +40,6 @@ impl<A: Adapter + Management> Link<A> {
 
 impl<A: Adapter> Parts<A> {
     fn inherit_identity(&mut self, identity: &heritage::Identity, takes_mac: bool) {
-        if !self.dhcp_identity.is_fixed {
-            self.dhcp_identity.guid = Guid::new(u64::from_be_bytes(identity.guid.0));
-        }
         self.hosts.take_driver_mac(identity.driver_mac.mac());
         let mac = identity.mac.mac();
         if takes_mac && mac.is_unicast() && mac != self.hosts.mac() {
@@ -140,19 +140,20 @@ impl<A: Adapter> Parts<A> {
         let mut all: Vec<_> = (self.match_partitions(heritage).into_iter())
             .zip(heritage.partitions.iter())
             .map(|(id, record)| {
-                let (peers, sent_groups) = (Vec::new(), Vec::new());
-                Some(Neighbours {
-                    partition: id?,
-                    pkey: PKey::new(record.pkey),
-                    peers,
-                    sent_groups,
-                })
+                let (peers, claims, sent_groups) = Default::default();
+                let pkey = PKey::new(record.pkey);
+                Some(Neighbours { partition: id?, pkey, peers, claims, sent_groups })
             })
             .collect();
         for peer in heritage.peers.iter() {
             if let Some(Some(Neighbours { peers, .. })) = all.get_mut(usize::from(peer.partition)) {
                 let path = peer.path.clone().filter(|_| is_same_port);
                 peers.push(heritage::Peer { path, ..*peer });
+            }
+        }
+        for claim in heritage.claims.iter() {
+            if let Some(Some(neighbours)) = all.get_mut(usize::from(claim.partition)) {
+                neighbours.claims.extend(claim.ip.map(|ip| (claim.mac.mac(), ip)));
             }
         }
         for group in heritage.sent_groups.iter().filter(|_| is_same_port) {
@@ -170,16 +171,20 @@ impl<A: Adapter> Parts<A> {
 
     /// Puts in place what was inherited for the partitions that are up.
     pub(in crate::link) fn settle(&mut self) {
-        let Self { cx, fabric, hosts, succession, .. } = self;
+        let Self { cx, fabric, hosts, claims: known, succession, .. } = self;
         let mut is_news = false;
         while let Some(place) = succession.waiting.iter().position(|it| fabric.is_up(it.partition))
         {
-            let Neighbours { partition, pkey, peers, sent_groups } =
+            let Neighbours { partition, pkey, peers, claims, sent_groups } =
                 succession.waiting.swap_remove(place);
             is_news = true;
             if fabric.partition(partition).pkey().same_partition(pkey) {
                 let is_station = |mac| hosts.find(partition, mac).is_some();
                 fabric.inherit_peers(cx, partition, peers, is_station);
+                for (mac, ip) in claims {
+                    let holder = fabric.peers().find(partition, mac);
+                    holder.into_iter().for_each(|it| known.inherit((partition, ip), it, cx.now));
+                }
                 sent_groups.iter().for_each(|&gid| fabric.inherit_sent_group(cx, (partition, gid)));
             }
         }

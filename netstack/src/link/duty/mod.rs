@@ -9,6 +9,7 @@ mod inheritance;
 mod notices;
 
 use alloc::vec::Vec;
+use core::net::IpAddr;
 
 use smoltcp::time::Instant;
 
@@ -19,7 +20,7 @@ use super::ids::PartitionId;
 use super::{Activity, Link};
 use crate::adapter::{Adapter, Management};
 use crate::dma::engine::BATCH;
-use crate::{DownReason, Gid, LinkState, PKey, heritage};
+use crate::{DownReason, Gid, LinkState, MacAddress, PKey, heritage};
 
 /// What a link holds of another.
 #[derive(Default)]
@@ -38,6 +39,7 @@ struct Neighbours {
     partition: PartitionId,
     pkey: PKey,
     peers: Vec<heritage::Peer>,
+    claims: Vec<(MacAddress, IpAddr)>,
     sent_groups: Vec<Gid>,
 }
 

@@ -49,6 +49,7 @@ impl Fabric {
                     service_level: path.service_level,
                     rate: path.rate.code(),
                 }),
+                traffic: Some(peer.traffic),
             }
         })
     }
@@ -108,6 +109,9 @@ impl Fabric {
         };
         if record.is_used {
             self.peers.send_by(id, None);
+        }
+        if let Some(traffic) = record.traffic {
+            *self.peers.traffic_mut(id) = traffic;
         }
         if self.peers[id].lid == Lid::default() {
             self.peers.list_sender(id, Lid::new(record.lid));

@@ -47,6 +47,7 @@ impl Hosts {
             answers_only_nobody: station.answers == Answers::Anonymous,
             heard: Some(Age::of(station.last_heard(), now)),
             reached: station.is_reached().then(|| Age::of(station.quiet_since(), now)),
+            traffic: Some(station.traffic),
         });
         let mut heritage = Heritage { stations: stations.collect(), ..Heritage::default() };
         let Some(Speaker { announcer, listeners, .. }) = self.speaker.as_deref() else {
@@ -144,6 +145,7 @@ impl Hosts {
 
     fn inherit_station(&mut self, id: StationId, record: &heritage::Station, now: Instant) {
         let station = &mut self.stations[id];
+        station.traffic = record.traffic.unwrap_or(station.traffic);
         // Hints have no ages, and may be older than what is known here.
         if record.answers && (record.heard.is_some() || station.answers == Answers::None) {
             let is_anonymous = record.answers_only_nobody;
