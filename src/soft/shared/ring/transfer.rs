@@ -22,7 +22,7 @@ mod portable {
 
     pub fn finish() {}
 
-    pub unsafe fn fetch(_: *const u8, _: &mut [u8]) {
+    pub unsafe fn copy(_: *const u8, _: *mut u8, _: usize) {
         unreachable!()
     }
 }
@@ -35,7 +35,7 @@ mod x86 {
     /// For shorter payloads, the wait for memory would cost more than it saves.
     const LEAST_LEN: usize = 512;
 
-    /// Whether [`stream`] and [`fetch`] can be used for a payload.
+    /// Whether [`stream`] and [`copy`] can be used for a payload.
     #[inline(always)]
     pub fn suits(len: usize) -> bool {
         len >= LEAST_LEN && is_x86_feature_detected!("avx")
@@ -96,25 +96,26 @@ mod x86 {
         unsafe { _mm_sfence() };
     }
 
-    /// Fills `payload` from first byte to last, which the processor reads ahead of. The C library
-    /// starts at either end.
+    /// Copies with ordinary stores, from first byte to last, which the processor reads ahead of. The
+    /// C library starts at either end, and a profile cannot tell its callers apart.
     ///
     /// # Safety
     ///
-    /// The payload [`suits`], and `from` is valid for as many bytes.
+    /// `len` [`suits`], both ranges are valid for as many bytes, and they do not overlap.
     #[target_feature(enable = "avx")]
-    pub unsafe fn fetch(from: *const u8, payload: &mut [u8]) {
-        let (to, last) = (payload.as_mut_ptr(), payload.len() - 256);
-        let copy = |start: usize| {
-            for offset in (0..8).map(|vector| start + 32 * vector) {
-                // SAFETY: no start is past `last`, so both ranges hold these 32 bytes.
-                unsafe {
-                    let vector = _mm256_loadu_si256(from.add(offset).cast());
-                    _mm256_storeu_si256(to.add(offset).cast(), vector);
-                }
-            }
+    pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: each offset below is at most `len - 32`.
+        let vector = |offset: usize| unsafe {
+            _mm256_storeu_si256(to.add(offset).cast(), _mm256_loadu_si256(from.add(offset).cast()));
         };
-        (0..last.div_ceil(256)).for_each(|group| copy(256 * group));
-        copy(last);
+        let group = |start: usize| (0..8).for_each(|index| vector(start + 32 * index));
+        // A store that straddles two lines costs as much as two.
+        let (mut start, last) = (to.addr().wrapping_neg() % 32, len - 256);
+        vector(0);
+        while start < last {
+            group(start);
+            start += 256;
+        }
+        group(last);
     }
 }
