@@ -1,9 +1,9 @@
 //! Whether the settings fit this host, and the command that starts them.
 
+use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 use std::time::Instant;
-use std::{fs, io};
 
 use ipoib_netstack::Guid;
 
@@ -35,16 +35,11 @@ impl Patient<'_> {
         let settings = &mut self.settings;
         let of_service = service_name(self.config);
         settings.interface = of_service.or(settings.interface.take());
-        let has_driver =
-            || drivers::find(Some(&settings.name()), Instant::now() + PATIENCE).is_ok();
-        if self.config.is_some() && has_driver() {
-            return true;
-        }
-        // The driver may have been given the file, and its name on the command line.
-        if self.config.is_some() && settings.interface.is_none() {
-            settings.interface =
-                Driver::having(&settings.address).and_then(|driver| driver.name.parse().ok());
-            if settings.interface.is_some() {
+        if let Some(file) = self.config {
+            // A driver may have been given the file, and its name on the command line.
+            let of_driver = || Driver::of_file(file, &settings.address)?.name.parse().ok();
+            settings.interface = settings.interface.clone().or_else(of_driver);
+            if drivers::find(Some(&settings.name()), Instant::now() + PATIENCE).is_ok() {
                 return true;
             }
         }
@@ -59,7 +54,7 @@ impl Patient<'_> {
     /// The command that puts the settings to work.
     pub(super) fn command(&self, is_running: bool) -> String {
         let name = self.settings.interface.as_ref().map(|name| quote(name.as_str()));
-        if is_running && self.flags.is_empty() && self.driver_has_the_file().is_some() {
+        if is_running && self.flags.is_empty() && self.driver_has_the_file() {
             return format!("ipoib reload {}", name.unwrap_or_default());
         }
         let config = self.config.map(|path| format!("--config {}", quote(&path.to_string_lossy())));
@@ -68,14 +63,9 @@ impl Patient<'_> {
         words.fold("ipoib up".into(), |line, word| line + " " + &word)
     }
 
-    fn driver_has_the_file(&self) -> Option<()> {
-        let deadline = Instant::now() + PATIENCE;
-        let status = drivers::find(Some(&self.settings.name()), deadline).ok()?.status(deadline);
-        let line = fs::read(format!("/proc/{}/cmdline", status.ok()?["pid"])).ok()?;
-        let file = std::path::absolute(self.config?).ok()?;
-        line.split(|&byte| byte == 0)
-            .any(|word| word == file.as_os_str().as_encoded_bytes())
-            .then_some(())
+    fn driver_has_the_file(&self) -> bool {
+        let is_meant = |driver: &Driver| driver.name == self.settings.name().as_str();
+        Driver::all().find(is_meant).zip(self.config).is_some_and(|(it, file)| it.was_given(file))
     }
 
     /// What a configuration file names beside the port.

@@ -101,13 +101,20 @@ fn doctor_knows_the_driver_of_a_file_that_names_no_interface() {
         let [host, peer] = [1, 2].map(Host::new);
         let file = "device = 'soft'\naddress = '192.0.2.1/24'\nmetrics = '127.0.0.1:9617'\n";
         std::fs::write("/run/site.toml", file).unwrap();
-        let driver = Background::start(host.command("ipoib up site0 --config /run/site.toml"));
-        let _drivers = (driver, peer.up(""));
-        host.run("ipoib status --wait 30s");
-        let report = host.run("ipoib doctor --config /run/site.toml --peer 192.0.2.2");
-        assert!(report.contains("the driver of site0"), "{report}");
-        let report = host.run("ipoib doctor --config /run/site.toml");
-        assert!(report.contains("ipoib reload site0"), "{report}");
+        std::fs::write("/run/draft.toml", file).unwrap();
+        let _others = (host.up_bare("--device soft:elsewhere"), peer.up(""));
+        let mut command = host.command("ipoib up site0 --config=site.toml");
+        command.current_dir("/run");
+        let _driver = Background::start(command);
+        host.run("ipoib status site0 --wait 30s");
+        for (options, words) in [
+            ("site.toml --peer 192.0.2.2", "the driver of site0"),
+            ("site.toml", "`ipoib reload site0`"),
+            ("draft.toml", "`ipoib up site0 --config /run/draft.toml --takeover`"),
+        ] {
+            let report = host.run(&format!("ipoib doctor --config /run/{options}"));
+            assert!(report.contains(words), "{report}");
+        }
     });
 }
 

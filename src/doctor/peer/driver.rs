@@ -1,6 +1,10 @@
 //! What a running driver says of this host and of the peer.
 
+use std::ffi::OsStr;
+use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use ipnet::IpNet;
@@ -38,12 +42,26 @@ impl Driver {
         Self::all().filter(is_meant).min_by_key(|driver| !driver.is_in_network(peer))
     }
 
-    /// The one whose interface has any of these addresses.
-    pub fn having(addresses: &[IpNet]) -> Option<Self> {
-        Self::all().find(|driver| driver.addresses().any(|own| addresses.contains(&own)))
+    /// The one that was given a configuration file, or else has one of the addresses in it.
+    pub fn of_file(file: &Path, addresses: &[IpNet]) -> Option<Self> {
+        let has_address = |driver: &Self| driver.addresses().any(|own| addresses.contains(&own));
+        let (given, others): (Vec<_>, _) = Self::all().partition(|driver| driver.was_given(file));
+        given.into_iter().chain(others.into_iter().filter(has_address)).next()
     }
 
-    fn all() -> impl Iterator<Item = Self> {
+    /// Whether its command line names the file.
+    pub fn was_given(&self, file: &Path) -> bool {
+        let process = PathBuf::from(format!("/proc/{}", self.status["pid"]));
+        let (Ok(line), Ok(file)) = (fs::read(process.join("cmdline")), file.canonicalize()) else {
+            return false;
+        };
+        line.split(|&byte| byte == 0).any(|word| {
+            let word = OsStr::from_bytes(word.strip_prefix(b"--config=").unwrap_or(word));
+            process.join("cwd").join(word).canonicalize().is_ok_and(|named| named == file)
+        })
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
         let deadline = Instant::now() + PATIENCE;
         drivers::find_all(deadline).into_iter().flatten().filter_map(move |(name, it)| {
             Some(Self { name, status: it.ok()?.status(deadline).ok()? })
