@@ -52,9 +52,13 @@ pub fn run(interface: Option<&InterfaceName>, is_json: bool) -> anyhow::Result<(
 }
 
 /// A count that has shrunk has begun again, with a new process or a new entry.
-fn rate(before: &Value, after: &Value, seconds: f64) -> Value {
+fn growth(before: &Value, after: &Value) -> u64 {
     let [before, after] = [before, after].map(|count| count.as_u64().unwrap_or_default());
-    json!((after.checked_sub(before).unwrap_or(after) as f64 / seconds * 10.0).round() / 10.0)
+    after.checked_sub(before).unwrap_or(after)
+}
+
+fn rate(before: &Value, after: &Value, seconds: f64) -> Value {
+    json!((growth(before, after) as f64 / seconds * 10.0).round() / 10.0)
 }
 
 /// Each second's share of what was counted between two statuses.
@@ -69,13 +73,21 @@ fn rates(before: &Value, after: &Value, seconds: f64) -> Value {
     }
     let totals = of(&before["counters"], &after["counters"], &mut COUNTS[..4].iter().copied());
     result.insert("per_second".into(), totals);
+    // Parties are not listed while the adapter is away, and return with all their counts.
+    let is_new = |party: &Value| {
+        ["sent_packets", "received_packets"].into_iter().all(|key| {
+            let of_link = growth(&before["counters"][key], &after["counters"][key]);
+            party["traffic"][key].as_u64().is_none_or(|count| count <= of_link)
+        })
+    };
     for (list, _) in PARTIES {
         let name =
             |party: &Value| (party["vlan"].as_u64(), party["mac"].as_str().map(String::from));
         let earlier = before[list].as_array().into_iter().flatten();
         let earlier: HashMap<_, _> = earlier.map(|it| (name(it), &it["traffic"])).collect();
         let parties = after[list].as_array().into_iter().flatten().map(|party| {
-            let before = earlier.get(&name(party)).copied().unwrap_or(&Value::Null);
+            let start = if is_new(party) { &Value::Null } else { &party["traffic"] };
+            let before = earlier.get(&name(party)).copied().unwrap_or(start);
             json!({
                 "mac": party["mac"], "vlan": party["vlan"], "addresses": party["addresses"],
                 "per_second": of(before, &party["traffic"], &mut COUNTS.into_iter()),
@@ -160,5 +172,15 @@ mod tests {
             ["new", "old", "restarted"].map(|name| text.find(&format!("  {name} ")).unwrap());
         assert!(places.is_sorted() && text.contains("0/s, 2.0 Mb/s"), "{text}");
         assert!(text.contains("no_path  100/s") && !text.contains("too_big"), "{text}");
+    }
+
+    #[test]
+    fn a_party_that_returns_with_its_adapter_shows_no_burst() {
+        let mut after = status(300, &[("new", 0), ("back", 0)]);
+        after["peers"][0]["traffic"]["sent_packets"] = 200.into();
+        after["peers"][1]["traffic"]["sent_packets"] = 201.into();
+        let rates = rates(&status(100, &[]), &after, 1.0);
+        let sent = |peer: usize| number(&rates["peers"][peer]["per_second"], "sent_packets");
+        assert_eq!([0, 1].map(sent), [200.0, 0.0]);
     }
 }
