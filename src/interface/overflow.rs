@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use ipoib_netstack::internal::translate::checksum::{self, VALID};
+use ipoib_netstack::internal::translate::ip::has_sound_header;
 use ipoib_netstack::internal::wire::ethernet::EthernetHeader;
 use ipoib_netstack::internal::wire::ip::{Layout, protocol};
 use smoltcp::iface::{Interface, SocketSet};
@@ -10,10 +11,11 @@ use smoltcp::socket::{AnySocket, udp};
 use smoltcp::wire::{IpAddress, UdpPacket};
 
 use super::is_own;
-use super::touch_up::is_for_us;
+use super::touch_up::is_shared;
 
 /// An intact datagram that smoltcp is about to see.
 pub(super) struct Arrival {
+    source: IpAddress,
     destination: IpAddress,
     port: u16,
     len: usize,
@@ -25,7 +27,10 @@ impl Arrival {
         let packet = frame.get(EthernetHeader::LEN..)?;
         let layout = Layout::parse(packet).ok().filter(|it| it.protocol == protocol::UDP)?;
         let datagram = UdpPacket::new_checked(layout.payload(packet)).ok()?;
-        is_intact(&datagram, layout.source, layout.destination).then(|| Self {
+        let is_valid =
+            has_sound_header(packet) && is_intact(&datagram, layout.source, layout.destination);
+        is_valid.then(|| Self {
+            source: layout.source.into(),
             destination: layout.destination.into(),
             port: datagram.dst_port(),
             len: datagram.payload().len(),
@@ -35,16 +40,16 @@ impl Arrival {
     /// Whether a socket should have taken it, and the sockets have grown by less than its length.
     pub fn has_overflowed(&self, growth: usize, stack: &Interface, sockets: &SocketSet) -> bool {
         let (to, addresses) = (self.destination, stack.ip_addrs());
-        let is_shared = || match to.is_multicast() {
-            true => stack.has_multicast_group(to),
-            false => !is_own(to, addresses) && is_for_us(to, addresses),
-        };
+        let is_for_all =
+            || is_shared(to, addresses) && (!to.is_multicast() || stack.has_multicast_group(to));
         let wants_it = |socket: &udp::Socket| {
             let bound = socket.endpoint();
             bound.port == self.port
-                && (is_shared() || is_own(to, addresses) && bound.addr.is_none_or(|it| it == to))
+                && (is_for_all() || is_own(to, addresses) && bound.addr.is_none_or(|it| it == to))
         };
-        growth < self.len && udp_sockets(sockets).any(wants_it)
+        growth < self.len
+            && !is_shared(self.source, addresses)
+            && udp_sockets(sockets).any(wants_it)
     }
 }
 

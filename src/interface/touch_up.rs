@@ -76,7 +76,7 @@ pub(super) fn is_for_us(destination: IpAddress, addresses: &[IpCidr]) -> bool {
 
 /// smoltcp answers a datagram from the address that it was sent to, even if that was everyone's.
 #[inline]
-fn is_shared(source: IpAddress, addresses: &[IpCidr]) -> bool {
+pub(super) fn is_shared(source: IpAddress, addresses: &[IpCidr]) -> bool {
     let is_its_broadcast = |own: &IpCidr| match own {
         IpCidr::Ipv4(own) => own.broadcast().is_some_and(|it| source == it.into()),
         IpCidr::Ipv6(_) => false,
