@@ -118,11 +118,11 @@ fn a_lease_and_the_link_local_address_outlast_a_failover_and_a_takeover() {
             let mut predecessor =
                 mem::replace(&mut successor, Background::start(host.command(&line)));
             assert_eq!(predecessor.wait().code(), Some(0));
-            assert!(!predecessor.log().contains("keeps the MAC"));
+            assert!(!predecessor.log().contains("until its next start"));
             assert_eq!(host.status()["port"]["guid"], guid);
             assert_eq!(lease(), leased);
         }
-        assert!(successor.log().contains("keeps the MAC"));
+        assert!(successor.log().contains("until its next start"));
     });
 }
 

@@ -102,12 +102,12 @@ impl EventLoop {
     ) -> anyhow::Result<(Setup, Change)> {
         // Leases and neighbours hang on the MAC, so another port or partition does not change it.
         let mac = settings.mac.or(offer.setup.derived_mac()).unwrap_or(self.runtime.mac());
-        if mac != self.runtime.mac() {
+        let guids = self.runtime.guid().zip(offer.heritage.guid());
+        if mac != self.runtime.mac() || guids.is_some_and(|(ours, theirs)| ours != theirs) {
             log::warn!(
-                "{} keeps the MAC {mac} only until its next start, when it will be {}; give `mac` \
-                 to keep it for good",
-                settings.name(),
-                self.runtime.mac()
+                "{} keeps the identity of its former port or partition only until its next start; \
+                 give `mac = \"{mac}\"` to keep the MAC, and expect new DHCP identities",
+                settings.name()
             );
         }
         self.runtime.inherit(&offer.heritage);
