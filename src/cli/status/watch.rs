@@ -73,12 +73,14 @@ fn rates(before: &Value, after: &Value, seconds: f64) -> Value {
     }
     let totals = of(&before["counters"], &after["counters"], &mut COUNTS[..4].iter().copied());
     result.insert("per_second".into(), totals);
-    // Parties are not listed while the adapter is away, and return with all their counts.
+    // Not even the host is listed while the adapter is away. All return with their counts.
+    let was_listing = !before["stations"][0].is_null();
     let is_new = |party: &Value| {
-        ["sent_packets", "received_packets"].into_iter().all(|key| {
-            let of_link = growth(&before["counters"][key], &after["counters"][key]);
-            party["traffic"][key].as_u64().is_none_or(|count| count <= of_link)
-        })
+        was_listing
+            || ["sent_packets", "received_packets"].into_iter().all(|key| {
+                let of_link = growth(&before["counters"][key], &after["counters"][key]);
+                party["traffic"][key].as_u64().is_none_or(|count| count <= of_link)
+            })
     };
     for (list, _) in PARTIES {
         let name =
@@ -182,5 +184,14 @@ mod tests {
         let rates = rates(&status(100, &[]), &after, 1.0);
         let sent = |peer: usize| number(&rates["peers"][peer]["per_second"], "sent_packets");
         assert_eq!([0, 1].map(sent), [200.0, 0.0]);
+    }
+
+    #[test]
+    fn a_new_partys_count_may_be_ahead_of_the_links_which_waits_for_completions() {
+        let (mut before, mut after) = (status(100, &[]), status(300, &[("new", 0)]));
+        before["stations"] = json!([{"mac": "host"}]);
+        after["peers"][0]["traffic"]["sent_packets"] = 230.into();
+        let rates = rates(&before, &after, 1.0);
+        assert_eq!(number(&rates["peers"][0]["per_second"], "sent_packets"), 230.0);
     }
 }
