@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipoib_netstack::internal::translate::checksum::{self, VALID};
 use ipoib_netstack::internal::translate::ip::has_sound_header;
 use ipoib_netstack::internal::wire::ethernet::EthernetHeader;
-use ipoib_netstack::internal::wire::ip::{Layout, protocol};
+use ipoib_netstack::internal::wire::ip::{Layout, protocol, v6};
 use smoltcp::iface::{Interface, SocketSet};
 use smoltcp::socket::{AnySocket, udp};
 use smoltcp::wire::{IpAddress, UdpPacket};
@@ -27,8 +27,9 @@ impl Arrival {
         let packet = frame.get(EthernetHeader::LEN..)?;
         let layout = Layout::parse(packet).ok().filter(|it| it.protocol == protocol::UDP)?;
         let datagram = UdpPacket::new_checked(layout.payload(packet)).ok()?;
-        let is_valid =
-            has_sound_header(packet) && is_intact(&datagram, layout.source, layout.destination);
+        let is_valid = has_sound_header(packet)
+            && reaches_sockets(&layout, &datagram)
+            && is_intact(&datagram, layout.source, layout.destination);
         is_valid.then(|| Self {
             source: layout.source.into(),
             destination: layout.destination.into(),
@@ -62,9 +63,37 @@ fn udp_sockets<'a, 's>(sockets: &'a SocketSet<'s>) -> impl Iterator<Item = &'a u
     sockets.iter().filter_map(|(_, socket)| udp::Socket::downcast(socket))
 }
 
+/// smoltcp refuses port 0, IPv6 without a source, and most of IPv6's extension headers.
+fn reaches_sockets(layout: &Layout, datagram: &UdpPacket<&[u8]>) -> bool {
+    let is_plain = || layout.transport == v6::HEADER_LEN && !layout.source.is_unspecified();
+    datagram.dst_port() != 0 && (layout.source.is_ipv4() || is_plain())
+}
+
 /// smoltcp drops a damaged datagram too, which must not pass for an overflow.
 fn is_intact(datagram: &UdpPacket<&[u8]>, source: IpAddr, destination: IpAddr) -> bool {
     let bytes = &datagram.as_ref()[..usize::from(datagram.len())];
     let pseudo_header = checksum::pseudo_header(source, destination, protocol::UDP, bytes.len());
     datagram.checksum() == 0 || checksum::add(pseudo_header, checksum::sum(bytes)) == VALID
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// With no checksum, which smoltcp lets pass.
+    fn frame(source: [u8; 16], options: &[u8], port: u8) -> Vec<u8> {
+        let next = if options.is_empty() { protocol::UDP } else { protocol::DESTINATION_OPTIONS };
+        let start = [0x86, 0xdd, 0x60, 0, 0, 0, 0, 9 + options.len() as u8, next, 64];
+        let datagram = [0, 9, 0, port, 0, 9, 0, 0, b'x'];
+        [&[2; 12][..], &start, &source, &[0xfd; 16], options, &datagram].concat()
+    }
+
+    #[test]
+    fn what_smoltcp_refuses_for_another_reason_is_no_arrival() {
+        let padding = [protocol::UDP, 0, 1, 4, 0, 0, 0, 0];
+        assert!(Arrival::of(&frame([0xfc; 16], &[], 9)).is_some());
+        assert!(Arrival::of(&frame([0xfc; 16], &padding, 9)).is_none());
+        assert!(Arrival::of(&frame([0xfc; 16], &[], 0)).is_none());
+        assert!(Arrival::of(&frame([0; 16], &[], 9)).is_none());
+    }
 }
