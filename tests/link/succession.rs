@@ -1,5 +1,7 @@
 //! One link takes another's place, and guests move between links.
 
+use std::net::Ipv4Addr;
+
 use ipoib_netstack::DropReason;
 use ipoib_netstack::internal::{Heritage, LinkExt};
 use proptest::prelude::*;
@@ -56,6 +58,18 @@ fn a_heritage_of_version_1_is_taken_and_a_later_one_refused() {
 
     let later = VERSION_1.replace(r#""version": 1"#, r#""version": 2"#);
     assert!(serde_json::from_str::<Heritage>(&later).is_err());
+}
+
+#[test]
+fn a_link_that_never_came_up_passes_on_its_peers_with_their_addresses() {
+    let mut net = Net::of(2);
+    net.fabric.set_cable(net.id(0), false);
+    net.run(seconds(1));
+    succeed(&mut net, 0, &serde_json::from_str(VERSION_1).unwrap());
+    let heritage = net.link(0).heritage();
+    succeed(&mut net, 1, &heritage);
+    let holder = net.link(1).addresses().find(|it| it.ip == Ipv4Addr::new(192, 0, 2, 77));
+    assert_eq!(holder.unwrap().mac.to_string(), "06:aa:bb:cc:dd:ee");
 }
 
 #[test]

@@ -34,6 +34,13 @@ impl<A: Adapter + Management> Link<A> {
             let mac = fabric.peers().get(peer)?.mac.into();
             Some(heritage::Claim { partition: partition.0, mac, ip: Some(ip) })
         });
+        let waiting_claims = succession.waiting.iter().flat_map(|neighbours| {
+            neighbours.claims.iter().map(|&(mac, ip)| heritage::Claim {
+                partition: neighbours.partition.0,
+                mac: mac.into(),
+                ip: Some(ip),
+            })
+        });
         Heritage {
             identity: Some(heritage::Identity {
                 mac: hosts.mac().into(),
@@ -48,7 +55,7 @@ impl<A: Adapter + Management> Link<A> {
             }),
             partitions: partitions.collect(),
             peers: fabric.bequeath_peers().chain(waiting_peers).collect(),
-            claims: claims.collect(),
+            claims: claims.chain(waiting_claims).collect(),
             sent_groups: fabric.bequeath_sent_groups().collect(),
             dhcp: dhcp.bequeath(cx.now),
             ..hosts.bequeath(address_of, as_of)
