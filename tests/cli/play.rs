@@ -122,7 +122,14 @@ fn a_node_that_starts_during_the_play_gets_its_ipv6_address() {
         let _driver = host.up("--address fd00::1/64");
         let _player =
             Background::start(command("ipoib replay /run/v6.pcap --device soft --loop 0"));
-        wait_until("it is played", || host.link()["stats64"]["rx"]["packets"].as_u64() > Some(30));
+        // Any advertisement fails an address that has not been probed for yet. So the probe goes at
+        // once, and after the station's announcements, which take 2 s, or 20 passes.
+        let delay = "/proc/sys/net/ipv6/conf/ib0/router_solicitation_delay";
+        host.within(|| std::fs::write(delay, "0").unwrap());
+        wait_until("it has been played for 3 s", || {
+            let counts: Value = serde_json::from_str(&host.run("nstat -aszj Udp6NoPorts")).unwrap();
+            counts["kernel"]["Udp6NoPorts"].as_u64() > Some(30)
+        });
         host.run("ip address add fd00::2/64 dev ib0");
         wait_until("it is usable", || !host.run("ip address show tentative").contains("fd00::2"));
     });
