@@ -21,6 +21,13 @@ SCENARIO=$(basename "$0" .sh)
 explain_failure() { echo "  failed: $BASH_COMMAND (${FUNCNAME[*]:1}, lines ${BASH_LINENO[*]})" >&2; }
 trap explain_failure ERR
 
+# The kernel patches its own code when the first socket wants timestamps, as ping's does, and when the
+# last has gone. QEMU may then run a stale breakpoint for ever. This idle socket keeps the code as it is.
+# The selftest runs on the host, which has no vib.
+if [[ -d /sys/module/vib ]]; then
+	setsid --fork socat -u UDP-RECV:1,so-timestamp /dev/null </dev/null >/dev/null 2>&1
+fi
+
 # --- Results ---
 
 # check NAME [COMMAND...]: runs COMMAND, or else the function NAME, in a subshell
